@@ -30,6 +30,8 @@ class StandIn:
     """What the profile admits on axis 1."""
     seconds: float = 0.0
     """Added to each execution."""
+    seconds_per_row: float = 0.0
+    """Added for each row of an execution, so that a large batch holds up the requests behind it."""
 
     def to_plan(self) -> bytes:
         header = asdict(self)
@@ -79,8 +81,8 @@ class StandInRunner:
             for fault in standin.faults:
                 values = inject(fault, name, values, execution)
             outputs[name] = values
-        if standin.seconds:
-            time.sleep(standin.seconds)
+        if standin.seconds or standin.seconds_per_row:
+            time.sleep(standin.seconds + standin.seconds_per_row * len(execution.first_input))
         return Reply(outputs)
 
     def _refuse_outside_profile(self, inputs: Tensors) -> None:
