@@ -4,21 +4,17 @@ An interval of 300 s is too long to repeat, so each stretch with `serve` holds o
 the quiet requests are weighted to fill the interval.
 """
 
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
-import tritonclient.grpc
 
-from benchmarks.rig import client_infer, scratch_triton
+from benchmarks.rig import scratch_triton
 from benchmarks.table import Row
 from validator.demo.local_sidecar import LocalSidecar
-from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
+from validator.demo.traffic import Traffic, fresh_samples, traffic
 from validator.settings import Settings
 from validator.tensors import Array
 
@@ -28,7 +24,7 @@ _ROUNDS = 4
 _STRETCH_SECONDS = 7
 _CLIENTS = 2
 _ENGINE_SECONDS = 0.005
-_THINKING_SECONDS = (0.005, 0.025)
+_THINKING_SECONDS = 0.015
 """Keeps the engine about half busy."""
 
 
@@ -38,7 +34,7 @@ def run() -> list[Row]:
     quiet: list[Span] = []
     with scratch_triton() as triton:
         write_model(triton.repository, "toy", StandIn(toy_onnx(), seconds=_ENGINE_SECONDS))
-        with _traffic(triton.start()) as requests:
+        with traffic(triton.start().address, "toy", fresh_samples(toy_onnx()), _CLIENTS, _THINKING_SECONDS) as requests:
             time.sleep(1)
             for number in range(_ROUNDS):
                 without.append(_stretch())
@@ -61,29 +57,6 @@ def run() -> list[Row]:
     return [Row("Clients' p99 beside `serve` at its defaults", "within 5%", f"{ratio - 1:+.1%}", met, detail)]
 
 
-@contextmanager
-def _traffic(triton: LocalTriton) -> Iterator[list[Span]]:
-    """Collects when each request was sent and answered."""
-    requests: list[Span] = []
-    stop = threading.Event()
-
-    def send(seed: int) -> None:
-        rng = np.random.default_rng(seed)
-        with tritonclient.grpc.InferenceServerClient(triton.address) as client:
-            while not stop.wait(rng.uniform(*_THINKING_SECONDS)):
-                x, sent = rng.standard_normal((1, 64), np.float32), time.time()
-                client_infer(client, "toy", x)
-                requests.append((sent, time.time()))
-
-    with ThreadPoolExecutor(_CLIENTS) as pool:
-        clients = pool.map(send, range(_CLIENTS))
-        try:
-            yield requests
-        finally:
-            stop.set()
-        list(clients)
-
-
 def _first_check(sidecar: LocalSidecar) -> Span:
     (result,) = sidecar.wait_for(lambda: sidecar.json("/verdicts")["models"])
     if result["verdict"] != "healthy":
@@ -101,8 +74,8 @@ def _length(spans: Sequence[Span]) -> float:
     return sum(end - start for start, end in spans)
 
 
-def _latencies(requests: Sequence[Span], spans: Sequence[Span]) -> Array:
-    return np.array([done - sent for sent, done in requests if any(start <= sent < end for start, end in spans)])
+def _latencies(requests: Traffic, spans: Sequence[Span]) -> Array:
+    return np.concatenate([requests.between(*span).latencies for span in spans])
 
 
 def _p99(latencies: Array) -> float:

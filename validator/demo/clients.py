@@ -6,16 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from validator.demo.traffic import is_spoilt
 from validator.modelconfig.traits import signature_of
 from validator.runners.onnx import OnnxReference
 from validator.runners.wire import decode, encode
 from validator.settings import Settings
-from validator.tensors import Array
 from validator.triton.server import TritonServer
 
 CLIENTS = 8
-_WRONG_BEYOND = 0.1
-"""Relative error. The examples are within 0.01 when right and off by 0.2 or more when wrong."""
 _BURSTS = 5
 
 
@@ -44,9 +42,4 @@ class Clients:
 
     def _gets_wrong_answer(self, client: int) -> bool:
         answer = decode(self._server.infer(encode(self._name, "1", {"x": self._samples[client]})))["y"]
-        return not _relative_error(answer, self._truths[client]) <= _WRONG_BEYOND
-
-
-def _relative_error(answer: Array, truth: Array) -> float:
-    truth = truth.astype(np.float32)
-    return float(np.linalg.norm(answer.astype(np.float32) - truth) / np.linalg.norm(truth))
+        return is_spoilt(answer, self._truths[client])
