@@ -20,6 +20,7 @@ from validator.modelconfig.traits import instance_count, signature_of
 from validator.report.advice import repair_command, software_versions
 from validator.results import ModelResult, Report, Verdict
 from validator.runners.base import Reference
+from validator.runners.cached import AnswerCache
 from validator.runners.references import open_reference
 from validator.runners.triton import TritonRunner
 from validator.settings import Settings
@@ -55,6 +56,7 @@ def check_model(
     as_name: str | None = None,
     reference: Reference | None = None,
     use_reference: bool = True,
+    cache: AnswerCache | None = None,
 ) -> ModelResult:
     """Raises only if all of Triton is unreachable. `as_name` is the model that a private copy stands for."""
     name, config, version = as_name or model.name, model.config, model.version
@@ -67,7 +69,7 @@ def check_model(
     started = time.time()
     try:
         given = reference or not use_reference
-        with nullcontext(reference) if given else open_reference(server, settings, name, version) as opened:
+        with nullcontext(reference) if given else open_reference(server, settings, name, version, cache) as opened:
             result = examine(name, version, signature_of(config), runner, opened, settings, options, warmup)
     except TritonUnreachable as error:
         server.version()  # Raises in turn, unless only this model hangs.

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import multiprocessing
-from functools import cached_property
+import threading
 from pathlib import Path
 from typing import Any
 
 from validator.errors import InferenceError, ReferenceUnusable
 from validator.results import ReferenceInfo
 from validator.runners.base import Reply
+from validator.runners.onnx_source import OnnxSource
 from validator.settings import Settings
 from validator.system.child import start_python
 from validator.tensors import Signature, Tensors
 
 
 class OnnxReference:
+    """`close` ends an `infer` that is waiting in another thread."""
+
     def __init__(self, path: Path, settings: Settings) -> None:
         self._path, self._timeout = path, settings.reference_timeout
+        self._source: OnnxSource | None = None
         self._provider = ""
+        self._lock = threading.RLock()
         self._failure: ReferenceUnusable | None = None
         self._connection, far_end = multiprocessing.Pipe()
         with far_end:
@@ -36,25 +41,43 @@ class OnnxReference:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._connection.close()
+        with self._lock:
+            self._connection.close()
 
-    @cached_property
+    @property
+    def source(self) -> OnnxSource:
+        """Does not wait for the session, so ONNX Runtime may yet refuse the file."""
+        with self._lock:
+            self._source = self._source or self._while_loading()
+            return self._source
+
+    @property
     def signature(self) -> Signature:
-        try:
-            signature: Signature = self._exchange(None)
-        except InferenceError as error:
-            raise self._give_up(f"ONNX Runtime cannot load {self._path}: {error}") from None
-        return signature
+        self._await_session()
+        return self.source.signature
 
     @property
     def info(self) -> ReferenceInfo:
         """The provider is the one that gave the last answer."""
-        _ = self.signature
+        self._await_session()
         return ReferenceInfo(str(self._path), self._provider, self._path)
 
     def infer(self, inputs: Tensors) -> Reply:
-        _ = self.signature
-        return Reply(self._exchange(dict(inputs)))
+        with self._lock:
+            self._await_session()
+            outputs, self._provider = self._exchange(dict(inputs))
+        return Reply(outputs)
+
+    def _await_session(self) -> None:
+        with self._lock:
+            _ = self.source
+            self._provider = self._provider or self._while_loading()
+
+    def _while_loading(self) -> Any:
+        try:
+            return self._exchange(None)
+        except InferenceError as error:
+            raise self._give_up(f"ONNX Runtime cannot load {self._path}: {error}") from None
 
     def _exchange(self, message: Tensors | None) -> Any:
         if self._failure:
@@ -66,13 +89,12 @@ class OnnxReference:
                 raise self._give_up(
                     f"ONNX Runtime took over {self._timeout:g} s on {self._path}; raise `reference_timeout`"
                 )
-            result, provider = self._connection.recv()
+            result, error = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
             raise self._give_up(f"ONNX Runtime died on {self._path} with status {status}; it may lack memory") from None
-        if provider is None:
-            raise InferenceError(" ".join(result.split())[:400])
-        self._provider = provider
+        if error is not None:
+            raise InferenceError(" ".join(error.split())[:400])
         return result
 
     def _give_up(self, reason: str) -> ReferenceUnusable:

@@ -7,9 +7,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
-
-from validator.onnx_file import BadOnnx, read_signature
+from validator.onnx_file import BadOnnx, Flaw, external_files, graph_signature, load_graph
+from validator.runners.onnx_source import OnnxSource
+from validator.system.files import stamp
 from validator.tensors import Array, Tensors
 
 CUDA = "CUDAExecutionProvider"
@@ -19,8 +19,9 @@ _GPU_FAILURES = ("allocat", "out of memory", "available memory", "cuda", "cudnn"
 
 class _Session:
     def __init__(self, path: str, gpu_memory: int | None) -> None:
-        self._path = path
-        self.signature = read_signature(Path(path))
+        import onnxruntime  # Only now, so that the signature does not wait for it.
+
+        self._path, self._runtime = path, onnxruntime
         self._session = (gpu_memory and self._on_gpu(gpu_memory)) or self._open(CPU)
 
     @property
@@ -39,7 +40,7 @@ class _Session:
         return dict(zip((output.name for output in self._session.get_outputs()), values, strict=True))
 
     def _on_gpu(self, memory: int) -> Any:
-        if CUDA not in onnxruntime.get_available_providers():
+        if CUDA not in self._runtime.get_available_providers():
             return None
         options = {
             "use_tf32": 0,
@@ -50,35 +51,47 @@ class _Session:
         }
         try:
             ctypes.CDLL("libcuda.so.1")
-            onnxruntime.preload_dlls()
+            self._runtime.preload_dlls()
             return self._open((CUDA, options), CPU)
         except Exception:  # No driver, no libraries or no memory: the CPU gives the same answers.
             return None
 
     def _open(self, *providers: Any) -> Any:
-        options = onnxruntime.SessionOptions()
+        options = self._runtime.SessionOptions()
         options.log_severity_level = 4
         # Idle threads would otherwise spin, on cores that Triton needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = onnxruntime.InferenceSession(self._path, options, providers=list(providers))
+        session = self._runtime.InferenceSession(self._path, options, providers=list(providers))
         session.disable_fallback()
         return session
 
 
-def serve(connection: Connection) -> None:
-    """Each answer is (result, provider), or (error text, None). ONNX Runtime's exceptions share no base class."""
+def _read_source(path: Path) -> OnnxSource:
+    stamps = {path: stamp(path)}
+    model = load_graph(path, weights_anywhere=True)
+    stamps |= {path.parent / location: stamp(path.parent / location) for location in external_files(model)}
     try:
-        session = _Session(*connection.recv())
+        return OnnxSource(path, graph_signature(model.graph), stamps)
+    except LookupError:
+        raise BadOnnx(path, Flaw.NOT_ONNX) from None
+
+
+def serve(connection: Connection) -> None:
+    """Each message is (result, None), or (None, error text). ONNX Runtime's exceptions share no base class."""
+    try:
+        path, gpu_memory = connection.recv()
+        connection.send((_read_source(Path(path)), None))
+        session = _Session(path, gpu_memory)
     except Exception as error:
-        connection.send((f"it {error.problem}" if isinstance(error, BadOnnx) else str(error), None))
+        connection.send((None, f"it {error.problem}" if isinstance(error, BadOnnx) else str(error)))
         return
-    connection.send((session.signature, session.provider))
+    connection.send((session.provider, None))
     while True:
         inputs = connection.recv()
         try:
-            answer: tuple[Any, str | None] = session.run(inputs), session.provider
+            answer: tuple[Any, str | None] = (session.run(inputs), session.provider), None
         except Exception as error:
-            answer = str(error), None
+            answer = None, str(error)
         connection.send(answer)
 
 

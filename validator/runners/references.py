@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
 from validator.errors import ReferenceUnusable, TritonError
 from validator.results import ReferenceInfo
 from validator.runners.base import Reference, Reply
-from validator.runners.onnx import OnnxReference
+from validator.runners.cached import AnswerCache, CachedReference
 from validator.runners.shadow import ShadowReference
 from validator.settings import Settings
 from validator.tensors import Signature, Tensors
@@ -35,16 +35,20 @@ class _Unusable:
 
 
 @contextmanager
-def open_reference(server: TritonServer, settings: Settings, name: str, version: str) -> Iterator[Reference | None]:
+def open_reference(
+    server: TritonServer, settings: Settings, name: str, version: str, cache: AnswerCache | None = None
+) -> Iterator[Reference | None]:
     with ExitStack() as stack:
         try:
-            reference = _open(stack, server, settings, name, version)
+            reference = _open(stack, server, settings, name, version, cache or AnswerCache())
         except (ReferenceUnusable, TritonError) as error:
             reference = _Unusable(str(error))
         yield reference
 
 
-def _open(stack: ExitStack, server: TritonServer, settings: Settings, name: str, version: str) -> Reference | None:
+def _open(
+    stack: ExitStack, server: TritonServer, settings: Settings, name: str, version: str, cache: AnswerCache
+) -> Reference | None:
     named, path = settings.for_model(name).reference, reference_file(settings, name, version)
     if named and named.model:
         if named.triton:
@@ -57,4 +61,4 @@ def _open(stack: ExitStack, server: TritonServer, settings: Settings, name: str,
         return ShadowReference(server, shadow, path)
     if path and not os.access(path, os.R_OK):
         raise ReferenceUnusable(f"{path} is missing or cannot be read; correct `reference`, or mount it")
-    return stack.enter_context(OnnxReference(path, settings)) if path else None
+    return stack.enter_context(closing(CachedReference(path, settings, cache))) if path else None

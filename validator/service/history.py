@@ -2,9 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from validator.examine import new_seed
+from validator.modelconfig import ModelConfig
+from validator.modelconfig.traits import signature_of
 from validator.probe.batches import row_budget, unswept_sizes
+from validator.probe.values import is_structural
 from validator.results import ModelResult, Verdict
+from validator.runners.cached import AnswerCache
 from validator.service.loads import Engine
+from validator.tensors import is_float
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,18 @@ class History:
         """The last findings that were written out and logged, so that neither is repeated at every check."""
         self._troubled_size: int | None = None
         self._rotated_to = 0
+        self.answers = AnswerCache()
+        self._seed: int | None = None
+        """The seed that `answers` are for."""
+
+    def choose_seed(self, engine: Engine, given: int | None, room: int) -> int:
+        """The last seed again, if that spares running the reference. Otherwise fresh inputs, which find more."""
+        may_repeat = given is not None or not _needs_fresh_inputs(engine.model.config)
+        if not (may_repeat and given in (None, self._seed) and self.load == engine.load and self.answers.is_usable()):
+            self.answers, self._seed = AnswerCache(), given
+        self.answers.room = room if may_repeat else 0
+        self._seed = new_seed() if self._seed is None else self._seed
+        return self._seed
 
     def extra_sizes(self, limit: int, rotate: bool) -> tuple[int, ...]:
         """The size that was suspect before and, with `rotate`, the next few that a check leaves out."""
@@ -54,6 +72,8 @@ class History:
     def record(self, fresh: ModelResult, engine: Engine, rotated: bool) -> None:
         self.count_check(fresh)
         self.checked, self.load = without_arrays(fresh), engine.load
+        if fresh.verdict is not Verdict.HEALTHY or fresh.errored or fresh.reference is None:
+            self.answers.clear()  # A doubt is settled by other inputs, and by a reference that really runs.
         if rotated and fresh.verdict is not Verdict.INCONCLUSIVE:
             self._rotated_to = max(self._next_sizes(engine.model.config.max_batch_size), default=0)
         if fresh.verdict is Verdict.SUSPECT and fresh.measurements:
@@ -69,6 +89,12 @@ class History:
                 break
             sizes.append(size)
         return sizes
+
+
+def _needs_fresh_inputs(config: ModelConfig) -> bool:
+    """Probes get past a response cache by the last bits of fractions, which integers and masks lack."""
+    has_fractions = (is_float(spec.dtype) and not is_structural(spec.name) for spec in signature_of(config).inputs)
+    return config.response_cache.enable and not all(has_fractions)
 
 
 def without_arrays(result: ModelResult) -> ModelResult:

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from validator.catalog.references import reference_file
 from validator.catalog.served import ServedModel
@@ -13,6 +12,7 @@ from validator.check import check_model
 from validator.examine import CheckOptions, ProbeEvent
 from validator.quarantine.rules.findings import sizes_seen_wrong
 from validator.results import ModelResult, Verdict
+from validator.runners.cached import AnswerCache
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.evidence import finding, keep_evidence
@@ -51,6 +51,7 @@ class ModelCheck:
         self._errors, self._name, self._routine, self._pause = errors, turn.name, turn.routine, pause
         self._engines = loads.identify(turn.name)
         self._histories = {engine.model.version: histories[engine.key] for engine in self._engines}
+        self._all_histories = histories
         self._shadows = shadows_of(settings, turn.name)
         self.cost = 0.0
         """An upper bound on the seconds that Triton computed for this turn."""
@@ -107,31 +108,37 @@ class ModelCheck:
 
     def _check_served(self, engine: Engine, seed: int | None) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
-        settings = self._settings if seed is None else self._settings.model_copy(update={"seed": seed})
         history = self._histories[engine.model.version]
+        given = self._settings.seed if seed is None else seed
         extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self._routine)
-        check = partial(self._check, settings, engine.model, extra_sizes)
-        result = check(use_reference=True)
+        seed = history.choose_seed(engine, given, self._room_for(history))
+        result = self._check(engine.model, seed, extra_sizes, cache=history.answers)
         if result.reference and result.verdict is not Verdict.HEALTHY and self._has_newer_source(engine):
-            result = check(use_reference=False).remarking(
+            result = self._check(engine.model, given, extra_sizes, use_reference=False).remarking(
                 "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
             )
         if earlier := self._controller.findings.engine_still_served(result):
             self._loads.disown(self._name, engine.model.version, earlier)
             engine = replace(engine, disowned=True, sha256=earlier)
-        if engine.is_on_disk(settings):
+        if engine.is_on_disk(self._settings):
             return replace(result, engine_sha256=engine.sha256 or result.engine_sha256)
         reason = f"{result.reason}; the plan on disk is not the one that Triton serves"
         return replace(result, reason=reason, engine_sha256=engine.sha256, engine_path=None)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:
-        result = self._check(self._settings, copy, (), use_reference=True)
+        result = self._check(copy, self._settings.seed, ())
         self._histories[copy.version].count_check(result)
         return result
 
     def _check(
-        self, settings: Settings, model: ServedModel, extra_sizes: tuple[int, ...], use_reference: bool
+        self,
+        model: ServedModel,
+        seed: int | None,
+        extra_sizes: tuple[int, ...],
+        use_reference: bool = True,
+        cache: AnswerCache | None = None,
     ) -> ModelResult:
+        settings = self._settings.model_copy(update={"seed": seed})
         history, counted = self._histories[model.version], 0
 
         def on_step(step: ProbeEvent) -> None:
@@ -144,7 +151,17 @@ class ModelCheck:
 
         once_wrong = sizes_seen_wrong(each.result for each in self._controller.findings.of(self._name))
         options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(once_wrong))
-        return check_model(self._server, settings, model, options, as_name=self._name, use_reference=use_reference)
+        return check_model(
+            self._server, settings, model, options, as_name=self._name, use_reference=use_reference, cache=cache
+        )
+
+    def _room_for(self, history: History) -> int:
+        """No served model loses its answers to another: checks go round, so evicting the oldest would never hit."""
+        for key, other in self._all_histories.items():
+            if self._loads.engine(key) is None:
+                other.answers.clear()
+        taken = sum(other.answers.size for other in self._all_histories.values() if other is not history)
+        return self._settings.reference_cache_bytes - taken
 
     def _has_newer_source(self, engine: Engine) -> bool:
         path = reference_file(self._settings, *engine.key)

@@ -18,6 +18,8 @@ class ServingSettings(Section):
     """The share of time that Triton may spend on repeat checks; `interval` stretches to keep within it."""
     probe_duty: Share = 0.5
     """The share of a check's time with a probe in flight; 1 sends probes back to back."""
+    reference_cache_bytes: Annotated[ByteSize, Field(ge=0)] = ByteSize(2**28)
+    """Memory for the answers of local ONNX references, for all models together; 0 keeps none."""
     evidence: SettingsPath | None = None
     """Where `serve` writes what a TensorRT bug report needs."""
     evidence_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(2**30)
