@@ -19,6 +19,7 @@ NAMES = (
     "gpu",
     "budget",
     "latency",
+    "busy",
     "many_models",
     "startup",
     "false_alarms",
