@@ -13,9 +13,11 @@ import onnxruntime
 import pytest
 import tritonclient.grpc
 
-from tests.support import client_infer, wait_until
+from benchmarks.settling import is_settled, served_limit
+from tests.support import client_infer, connect, wait_until
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS, example_options
 from validator.demo.toy_model import toy_config
+from validator.demo.traffic import fresh_samples, is_spoilt
 from validator.engines.builder import build_plan
 from validator.engines.isolation import call_isolated
 from validator.triton.process import free_port
@@ -25,9 +27,12 @@ EXPECTED = {
     "encoder_block.fp32": ("batch_divergent", 1),
     "window_attention.fp16": ("wrong", 8),
     "window_attention.fp32": ("healthy", 8),
+    "perceptron.fp32": ("batch_divergent", 1),
 }
 RIGHT_AT_FIRST = "perceptron.fp32"
-"""Wrong in batches once TensorRT-RTX has specialised its kernels, which a first check may or may not see."""
+"""Wrong in batches only once TensorRT-RTX has specialised its kernels, so it is warmed before `serve` starts."""
+LIMIT = 8
+LEAST_WARMING_SECONDS = 2
 
 
 def deploy(repository, source):
@@ -52,27 +57,56 @@ def verdicts(address):
     return {result["name"]: result for result in results if result["reference"]}
 
 
-def test_serve_caps_the_engine_that_is_wrong_in_batches_and_not_the_one_that_is_always_wrong(
+def samples_of(source, count):
+    """Single rows with their right answers, by ONNX Runtime on the CPU."""
+    draw, rng = fresh_samples(source.read_bytes()), np.random.default_rng(0)
+    return [draw(rng) for _ in range(count)]
+
+
+def warm(triton, name, samples, seconds=20):
+    """Sends every size until the smallest and the largest batch are wrong. Returns the sizes that were wrong last.
+
+    TensorRT-RTX specialises its kernels for each shape in the background, and only the answers show when it is done.
+    """
+    rows, truths = zip(*(samples[row % len(samples)] for row in range(LIMIT)), strict=True)
+    started = time.monotonic()
+    with tritonclient.grpc.InferenceServerClient(triton.address) as client:
+
+        def is_wrong(size):
+            answers = client_infer(client, name, np.concatenate(rows[:size]))
+            return any(map(is_spoilt, np.split(answers, size), truths))
+
+        while True:
+            wrong = list(filter(is_wrong, range(1, LIMIT + 1)))
+            elapsed = time.monotonic() - started
+            if elapsed > seconds or (elapsed > LEAST_WARMING_SECONDS and {2, LIMIT} <= set(wrong)):
+                return wrong
+
+
+def test_serve_caps_the_engines_that_are_wrong_in_batches_and_not_the_one_that_is_always_wrong(
     exported, repository, start_triton, tmp_path, tensorrt
 ):
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         pytest.skip("this ONNX Runtime has no CUDA provider")
-    for stem in (*EXPECTED, RIGHT_AT_FIRST):
+    for stem in EXPECTED:
         deploy(repository, exported(stem))
     triton = start_triton("explicit", "--load-model=*", *LOCAL_TRITON_ARGUMENTS, auto_complete=True)
+    wrong = warm(triton, RIGHT_AT_FIRST, samples_of(exported(RIGHT_AT_FIRST), LIMIT))
+    print(f"{RIGHT_AT_FIRST}, once warm, is wrong at sizes {wrong}")
     listen = f"127.0.0.1:{free_port()}"
     flags = ["--triton", triton.address, "--repository", repository, "--listen", listen, "--state-dir", tmp_path / "s"]
     start = time.monotonic()
     serve = subprocess.Popen([sys.executable, "-m", "validator", "serve", *flags])
-    with tritonclient.grpc.InferenceServerClient(triton.address) as client:
+    with tritonclient.grpc.InferenceServerClient(triton.address) as client, connect(triton) as server:
 
-        def served_limit(name):
-            return client.get_model_config(name).config.max_batch_size
+        def all_settled():
+            found = verdicts(listen)
+            return all(is_settled(found.get(name), served_limit(server, name), LIMIT) for name in EXPECTED) and found
 
         try:
-            wait_until(lambda: served_limit("encoder_block.fp32") == 1, 120)
+            wait_until(lambda: served_limit(server, "encoder_block.fp32") == 1, 120)
             capped_after = time.monotonic() - start
-            results = wait_until(lambda: len(found := verdicts(listen)) > len(EXPECTED) and found, 120)
+            results = wait_until(all_settled, 120)
             print(f"{tensorrt}: capped after {capped_after:.1f} s, all judged after {time.monotonic() - start:.1f} s")
         finally:
             serve.terminate()
@@ -80,8 +114,7 @@ def test_serve_caps_the_engine_that_is_wrong_in_batches_and_not_the_one_that_is_
         for name, result in results.items():
             seconds = result["finished_at"] - result["started_at"]
             print(f"serve {name}: {result['verdict']}, {result['rows_sent']} rows, {seconds:.1f} s: {result['reason']}")
-        assert {name: (results[name]["verdict"], served_limit(name)) for name in EXPECTED} == EXPECTED
-        assert results[RIGHT_AT_FIRST]["verdict"] in ("healthy", "batch_divergent")
+        assert {name: (results[name]["verdict"], served_limit(server, name)) for name in EXPECTED} == EXPECTED
         assert {result["reference"]["provider"] for result in results.values()} == {"CUDAExecutionProvider"}
         assert code == 0
         with pytest.raises(tritonclient.grpc.InferenceServerException, match="batch-size must be <= 1"):
