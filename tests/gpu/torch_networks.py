@@ -1,4 +1,4 @@
-"""The networks of validator/demo/networks.py as PyTorch exports them, and a whole SegFormer-b0.
+"""The networks of validator/demo/networks.py as PyTorch exports them, and three whole ones from transformers.
 
 Usage: python -m tests.gpu.torch_networks OUT_DIR NAME.PRECISION...
 """
@@ -70,11 +70,44 @@ class SegFormer(nn.Module):
         return self.network(pixel_values=x).logits
 
 
+class ResNet18(nn.Module):
+    def __init__(self):
+        from transformers import ResNetConfig, ResNetForImageClassification
+
+        super().__init__()
+        sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2, 2, 2, 2], "num_labels": 1000}
+        self.network = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+
+    def forward(self, x):
+        return self.network(pixel_values=x).logits
+
+
+class MiniLM(nn.Module):
+    """A BERT of the size of MiniLM-L6, with seeded weights."""
+
+    def __init__(self):
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+        self.network = BertModel(BertConfig(attn_implementation="eager", **sizes), add_pooling_layer=False)
+
+    def forward(self, input_ids, attention_mask, token_type_ids):
+        # Not through BertModel's own forward, whose making of masks differs by release and does not always trace.
+        positions = torch.arange(input_ids.shape[1])[None]
+        tokens = self.network.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, position_ids=positions)
+        mask = (1 - attention_mask[:, None, None, :].to(tokens.dtype)) * -1e4
+        return self.network.encoder(tokens, attention_mask=mask)[0]
+
+
+TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 NETWORKS = {
     "encoder_block": (EncoderBlock, (4096, 128)),
     "window_attention": (WindowAttention, (24, 24, 256)),
     "perceptron": (perceptron, (512,)),
     "segformer": (SegFormer, (3, 512, 512)),
+    "resnet18": (ResNet18, (3, 224, 224)),
+    "minilm": (MiniLM, TOKENS),
 }
 
 
@@ -83,10 +116,14 @@ def export(folder, stem):
     make, shape = NETWORKS[name]
     dtype = {"fp32": torch.float32, "fp16": torch.float16}[precision]
     torch.manual_seed(0)
-    network, sample = make().eval().to(dtype), torch.randn(2, *shape).to(dtype)
-    axes = {"x": {0: "batch"}, "y": {0: "batch"}}
-    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": axes}
-    torch.onnx.export(network, (sample,), folder / f"{stem}.onnx", dynamo=False, opset_version=19, **names)
+    network = make().eval().to(dtype)
+    if shape is TOKENS:
+        inputs, variable = {key: torch.ones(2, 16, dtype=torch.int64) for key in TOKENS}, {0: "batch", 1: "length"}
+    else:
+        inputs, variable = {"x": torch.randn(2, *shape).to(dtype)}, {0: "batch"}
+    axes = dict.fromkeys([*inputs, "y"], variable)
+    names = {"input_names": list(inputs), "output_names": ["y"], "dynamic_axes": axes}
+    torch.onnx.export(network, (*inputs.values(),), folder / f"{stem}.onnx", dynamo=False, opset_version=19, **names)
 
 
 if __name__ == "__main__":
