@@ -26,6 +26,27 @@ from validator.runners.triton import TritonRunner
 from validator.settings import Settings
 from validator.triton.server import TritonServer
 
+_PROGRESS_SECONDS = 10
+
+
+def describe_step(step: ProbeEvent) -> str:
+    return f"{step.name} v{step.version}: batch {step.size}, {step.rows_sent} rows sent"
+
+
+def progress_lines(
+    say: Callable[[str], None], clock: Callable[[], float] = time.monotonic
+) -> Callable[[ProbeEvent], None]:
+    """An `on_step` for logs: a line now and then, and none in a short run."""
+    started = said = clock()
+
+    def on_step(step: ProbeEvent) -> None:
+        nonlocal said
+        if (now := clock()) - said >= _PROGRESS_SECONDS:
+            said = now
+            say(f"still checking after {now - started:.0f} s; {describe_step(step)}")
+
+    return on_step
+
 
 def check_server(settings: Settings, on_step: Callable[[ProbeEvent], None] = ignore) -> Report:
     """One pass over the models as they are served now. If Triton goes away, the results so far are kept."""

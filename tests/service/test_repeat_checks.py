@@ -1,10 +1,12 @@
 """Which repeat checks get the same inputs again, and so start no ONNX Runtime."""
 
+import logging
 from collections import defaultdict
 from dataclasses import replace
 
 from tests.quarantine.rig import CACHE, LOAD_ALL, RaisingErrorLog, SteppedSidecar
 from tests.service.rig import put_model
+from validator import check
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.results import Verdict
@@ -64,6 +66,16 @@ def test_integers_behind_a_response_cache_are_fresh_at_every_check(repository, s
     checks = Checks(start_triton("none", CACHE), monkeypatch)
     assert checks.run("m")[0] != checks.run("m")[0]
     assert checks.histories["m", "1"].answers.size == 0
+
+
+def test_only_a_long_check_logs_its_progress(repository, start_triton, monkeypatch, caplog):
+    put_model(repository, "m", reference=True)
+    checks = Checks(start_triton(), monkeypatch)
+    caplog.set_level(logging.INFO)
+    for seconds in (3600, 0):
+        monkeypatch.setattr(check, "_PROGRESS_SECONDS", seconds)
+        checks.run("m")
+        assert ("m v1: batch 1, 1 rows sent" in caplog.text) == (seconds == 0)
 
 
 def test_a_doubt_brings_other_inputs_unless_the_user_chose_them(repository, start_triton, monkeypatch):

@@ -9,6 +9,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from validator.check import describe_step, progress_lines
 from validator.cli.options import is_stdout, write_output
 from validator.errors import ExitCode, UsageError
 from validator.examine import ProbeEvent
@@ -17,19 +18,18 @@ from validator.report.junit import junit_xml
 from validator.report.terminal import print_report
 from validator.results import Report
 from validator.results.codec import report_json
+from validator.system.text import printable
 
 
 @contextmanager
 def probe_progress() -> Iterator[Callable[[ProbeEvent], None]]:
-    """Shows nothing unless standard error is a terminal."""
+    """On standard error: a status line on a terminal, and otherwise a line now and then."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda _: None
+        yield progress_lines(lambda line: click.echo(printable(line), err=True))
         return
     with console.status("Finding models") as status:
-        yield lambda step: status.update(
-            Text(f"{step.name} v{step.version}: batch {step.size}, {step.rows_sent} rows sent")
-        )
+        yield lambda step: status.update(Text(describe_step(step)))
 
 
 def publish(

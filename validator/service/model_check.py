@@ -8,7 +8,7 @@ from dataclasses import replace
 from validator.catalog.references import reference_file
 from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
-from validator.check import check_model
+from validator.check import check_model, progress_lines
 from validator.examine import CheckOptions, ProbeEvent
 from validator.quarantine.rules.findings import sizes_seen_wrong
 from validator.results import ModelResult, Verdict
@@ -139,13 +139,14 @@ class ModelCheck:
         cache: AnswerCache | None = None,
     ) -> ModelResult:
         settings = self._settings.model_copy(update={"seed": seed})
-        history, counted = self._histories[model.version], 0
+        history, counted, mention = self._histories[model.version], 0, progress_lines(log.info)
 
         def on_step(step: ProbeEvent) -> None:
             nonlocal counted
             history.count_probe(step.rows_sent - counted, step.seconds)
             counted = step.rows_sent
             self.cost += step.seconds
+            mention(step)
             self._require_current()
             self._pause(step.seconds * (1 / settings.probe_duty - 1))
 
