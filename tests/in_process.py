@@ -33,7 +33,9 @@ def served_signature(graph, max_batch_size):
     return Signature(inputs, outputs, max_batch_size)
 
 
-def examine_standin(standin, limit=8, reference=True, model=None, runner=None, also_sizes=(), **settings):
+def examine_standin(
+    standin, limit=8, reference=True, model=None, runner=None, also_sizes=(), can_contain=False, **settings
+):
     """`reference` is True for the stand-in's own graph, False for none, or another graph."""
     graph = standin.onnx if reference is True else reference
     return examine(
@@ -43,5 +45,5 @@ def examine_standin(standin, limit=8, reference=True, model=None, runner=None, a
         runner or StandInRunner(standin),
         InProcessReference(graph) if graph else None,
         Settings.model_validate({"seed": 1, "models": {"m": model or {}}, **settings}),
-        CheckOptions(also_sizes=frozenset(also_sizes)),
+        CheckOptions(also_sizes=frozenset(also_sizes), can_contain=can_contain),
     )

@@ -15,15 +15,18 @@ from validator.errors import TritonError, TritonUnreachable, ValidatorError
 from validator.examine import USUAL, CheckOptions, ProbeEvent, examine, new_seed
 from validator.examine.prober import ignore
 from validator.modelconfig import ModelConfig, config_path, read_content
+from validator.modelconfig.accelerator import builds_on_demand, declared_profile
 from validator.modelconfig.marks import former_limit
 from validator.modelconfig.traits import instance_count, signature_of
 from validator.report.advice import repair_command, software_versions
 from validator.results import ModelResult, Report, Verdict
 from validator.runners.base import Reference
 from validator.runners.cached import AnswerCache
+from validator.runners.clients import ClientMemory
 from validator.runners.references import open_reference
 from validator.runners.triton import TritonRunner
 from validator.settings import Settings
+from validator.system.memory import request_byte_limit
 from validator.triton.server import TritonServer
 
 _PROGRESS_SECONDS = 10
@@ -46,6 +49,14 @@ def progress_lines(
             say(f"still checking after {now - started:.0f} s; {describe_step(step)}")
 
     return on_step
+
+
+_WOULD_REBUILD = (
+    "it was not probed, since a new shape would make ONNX Runtime rebuild its TensorRT engine while clients wait. "
+    "Declare `trt_profile_min_shapes`, `_opt_shapes` and `_max_shapes` for every input in its config, "
+    "set `allow_rebuild: true`, or use `canary`"
+)
+_WOULD_SPOIL = "it was not probed again, since a probe could put a client's request into a batch that is known wrong"
 
 
 def check_server(settings: Settings, on_step: Callable[[ProbeEvent], None] = ignore) -> Report:
@@ -78,29 +89,42 @@ def check_model(
     reference: Reference | None = None,
     use_reference: bool = True,
     cache: AnswerCache | None = None,
+    clients: ClientMemory | None = None,
+    known_wrong: bool = False,
 ) -> ModelResult:
-    """Raises only if all of Triton is unreachable. `as_name` is the model that a private copy stands for."""
+    """Raises only if all of Triton is unreachable. `as_name` is the model that a private copy stands for.
+
+    `known_wrong` says that batches within the served limit are already known to be wrong.
+    """
     name, config, version = as_name or model.name, model.config, model.version
     folder = model_folder(settings.repository, name)
     files = engine_files(folder, config, version)
     sha256 = engine_sha256(files)
-    runner = TritonRunner(server, config, version, settings.max_request_bytes)
-    options = replace(options, instances=instance_count(config))
+    undecided = ModelResult(name, version, Verdict.INCONCLUSIVE, "", max_batch_size=config.max_batch_size)
+    undecided = replace(undecided, engine_sha256=sha256, started_at=time.time(), finished_at=time.time())
+    profile = declared_profile(config) if builds_on_demand(config) else {}
+    if profile is None and not settings.for_model(name).allow_rebuild:
+        return replace(undecided, reason=_WOULD_REBUILD, unchecked=("batches of any size",))
+    profile = profile or {}
+    full_batch_fits = all(highest[0] >= config.max_batch_size for _, highest in profile.values())
+    fence_bytes = request_byte_limit(settings.max_request_bytes) if full_batch_fits else 0
+    runner = TritonRunner(server, config, version, fence_bytes, clients or ClientMemory())
+    options = replace(options, instances=instance_count(config), profile=profile)
     warmup = read_warmup(config, folder)
-    started = time.time()
     try:
+        if known_wrong and runner.has_clients_to_join():
+            return replace(undecided, reason=_WOULD_SPOIL, unchecked=("batches of any size",))
         given = reference or not use_reference
         with nullcontext(reference) if given else open_reference(server, settings, name, version, cache) as opened:
             result = examine(name, version, signature_of(config), runner, opened, settings, options, warmup)
     except TritonUnreachable as error:
         server.version()  # Raises in turn, unless only this model hangs.
-        result = ModelResult(name, version, Verdict.INCONCLUSIVE, str(error), max_batch_size=config.max_batch_size)
-        return replace(result, errored=True, started_at=started, finished_at=time.time())
+        return replace(undecided, reason=str(error), errored=True, finished_at=time.time())
     if runner.was_reloaded() or engine_sha256(files) != sha256:
         # Answers from two engines say nothing about either.
         reason = "it was reloaded or replaced during the check; check it again"
-        result = replace(result, safe_batch_size=None, evidence=None, sizes_wrong=(), gross_errors=())
-        return replace(result, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        undecided = replace(undecided, reason=reason, engine_sha256=None, finished_at=result.finished_at)
+        return replace(undecided, seed=result.seed, rows_sent=result.rows_sent, busy_seconds=result.busy_seconds)
     result = replace(result, engine_path=files[0] if len(files) == 1 else None, engine_sha256=sha256)
     result = result.under_cap(_former_limit(config, folder, settings))
     return replace(result, next_step=repair_command(result, settings.for_model(name).precision))

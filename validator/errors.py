@@ -29,6 +29,10 @@ class InferenceError(ValidatorError):
     """A runner refused a request or failed to answer it."""
 
 
+class Unsafe(InferenceError):
+    """A probe cannot be sent, or cannot be made to run as sent, beside the model's clients. The message says why."""
+
+
 class ReferenceUnusable(ValidatorError):
     """The reference is missing, corrupt or for another model."""
 

@@ -1,5 +1,6 @@
 """Tensors and their declared shapes, in terms that Triton, ONNX Runtime and TensorRT share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +48,11 @@ class TensorSpec:
     """Per axis, where the source names them. Axes that share a name must be equally long."""
     index_limit: int | None = None
     """For an integer input that indexes a table: the number of entries."""
+
+
+def least_bytes(specs: Sequence[TensorSpec]) -> int:
+    """With every variable axis at 1."""
+    return sum(abs(math.prod(spec.shape)) * spec.dtype.itemsize for spec in specs)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Beside a simulated batcher, whose seeds reach more orders of events than a real one does in a test's time."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
@@ -7,39 +9,93 @@ from tests import graphs
 from tests.in_process import TOY, examine_standin
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, StandInRunner
+from validator.errors import InferenceError
 from validator.runners.base import AsSent, Reply
 
-SATURATED = {(AsSent.LIKELY, False): 0.6, (AsSent.LIKELY, True): 0.1, (AsSent.UNKNOWN, True): 0.3}
-MISLEADING = {(AsSent.LIKELY, False): 0.4, (AsSent.LIKELY, True): 0.4, (AsSent.UNKNOWN, True): 0.2}
-STEADY = {(AsSent.SURE, False): 0.7, (AsSent.UNKNOWN, False): 0.1, (AsSent.UNKNOWN, True): 0.2}
-any_load = pytest.mark.parametrize("load", [SATURATED, MISLEADING, STEADY], ids=["saturated", "misleading", "steady"])
+SURE, LIKELY, POSSIBLY, MERGED = AsSent.SURE, AsSent.LIKELY, AsSent.POSSIBLY, AsSent.MERGED
+
+
+class Load(NamedTuple):
+    """The chance, in percent, of each pair: what the statistics say, and whether clients' rows really joined."""
+
+    clients: int
+    bare: dict
+    fenced: dict
+
+
+# The first three are rounded from what a real Triton did on two cores.
+ONE_WAITING = Load(1, {(MERGED, True): 88, (POSSIBLY, True): 12}, {(SURE, False): 85, (POSSIBLY, True): 15})
+STEADY = Load(
+    3,
+    {(SURE, False): 35, (POSSIBLY, False): 20, (POSSIBLY, True): 34, (MERGED, True): 11},
+    {(SURE, False): 22, (POSSIBLY, False): 51, (POSSIBLY, True): 16, (MERGED, True): 11},
+)
+SATURATED = Load(
+    8,
+    {(MERGED, True): 100},
+    {(LIKELY, False): 38, (POSSIBLY, False): 7, (LIKELY, True): 2, (POSSIBLY, True): 9, (MERGED, True): 44},
+)
+NEVER_ALONE = Load(3, {(POSSIBLY, True): 70, (MERGED, True): 30}, {(POSSIBLY, True): 70, (MERGED, True): 30})
+any_load = pytest.mark.parametrize("load", [ONE_WAITING, STEADY, SATURATED], ids=["one", "steady", "saturated"])
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])
 SEEDS = range(5)
 
 
 class Busy(StandInRunner):
-    """`load` is the chance of each pair: what the statistics say, and whether clients' rows really joined."""
-
     def __init__(self, standin, load, seed):
         super().__init__(standin)
         self.load, self.rng = load, np.random.default_rng(seed)
+        self.holds_requests = load is ONE_WAITING
+        self.sent, self.merged_at = [], []
 
-    def infer(self, inputs):
-        size = len(inputs["x"])
-        if size == 8:
-            return super().infer(inputs)
-        as_sent, merged = list(self.load)[self.rng.choice(len(self.load), p=list(self.load.values()))]
-        clients = np.ones((self.rng.integers(1, 9 - size) * merged, 64), np.float32)
-        outputs = super().infer({"x": np.concatenate([inputs["x"], clients])}, merged).outputs
-        return Reply({name: self.reply(rows[:size], merged) for name, rows in outputs.items()}, as_sent, contended=True)
+    def infer(self, inputs, apart=False):
+        size, chances = len(inputs["x"]), self.load.fenced if apart else self.load.bare
+        self.sent.append(size)
+        as_sent, merged = list(chances)[self.rng.choice(len(chances), p=np.array([*chances.values()]) / 100)]
+        as_sent, merged = (SURE, False) if size == 8 else (as_sent, merged)
+        others = min(self.rng.integers(1, self.load.clients + 1), 8 - size) * merged
+        self.merged_at += [size + others] * merged
+        outputs = super().infer({"x": np.concatenate([inputs["x"], np.ones((others, 64), np.float32)])}, merged).outputs
+        outputs = {name: self.reply(rows[:size], merged) for name, rows in outputs.items()}
+        return Reply(outputs, as_sent, clients=self.load.clients)
+
+    def infer_apart(self, inputs):
+        return self.infer(inputs, apart=True)
 
     def reply(self, rows, merged):
         return rows
 
 
-def outcomes(standin, load, reference=True, runner=Busy):
-    results = (examine_standin(standin, 8, reference, runner=runner(standin, load, seed), seed=seed) for seed in SEEDS)
-    return {(result.verdict, result.safe_batch_size) for result in results}
+def results(standin, load, reference=True, runner=Busy, **how):
+    return [examine_standin(standin, 8, reference, runner=runner(standin, load, n), seed=n, **how) for n in SEEDS]
+
+
+def outcomes(*arguments, **how):
+    return {(result.verdict, result.safe_batch_size) for result in results(*arguments, **how)}
+
+
+@any_load
+@both_ways
+@pytest.mark.parametrize(
+    ("fault", "cap"),
+    [(Fault(), 1), (Fault("nan"), 1), (Fault(from_size=5), 4), (Fault("scale", 0.3), 1)],
+    ids=["garbage", "nan", "from five", "mild"],
+)
+def test_the_cap_is_exact_under_any_load(fault, cap, load, reference):
+    found = results(StandIn(TOY, (fault,), noise=1e-3), load, reference)
+    assert {(result.verdict, result.safe_batch_size) for result in found} == {("batch_divergent", cap)}
+    assert not any(1 in result.sizes_wrong for result in found)
+
+
+@pytest.mark.parametrize("load", [ONE_WAITING, STEADY], ids=["one", "steady"])
+@both_ways
+def test_a_fault_at_one_size_keeps_its_own_cap(load, reference):
+    assert outcomes(StandIn(TOY, (Fault(from_size=3, to_size=3),)), load, reference) == {("batch_divergent", 2)}
+
+
+@any_load
+def test_a_subtle_fault_does_not_pass_for_the_engines_own_error(load):
+    assert outcomes(StandIn(TOY, (Fault(amount=0.02),), noise=4e-4), load) == {("batch_divergent", 1)}
 
 
 @any_load
@@ -48,86 +104,76 @@ def test_a_fault_that_needs_a_merge_is_capped_at_one(load, reference):
     assert outcomes(StandIn(TOY, (Fault("zeros", only_merged=True),)), load, reference) == {("batch_divergent", 1)}
 
 
-def test_a_merge_counts_even_if_it_meets_only_the_first_probes():
-    class CalmsDown(Busy):
-        sent, calm_until = 0, None
-
-        def infer(self, inputs):
-            self.sent += 1
-            # From the first batch, the sweep is left alone. A follow-up meets clients again.
-            self.calm_until = self.calm_until or (self.sent + 26 if len(inputs["x"]) == 8 else None)
-            self.load = {(AsSent.SURE, False): 1} if self.sent < (self.calm_until or 0) else STEADY
-            return super().infer(inputs)
-
-    standin = StandIn(TOY, (Fault("zeros", only_merged=True),))
-    assert outcomes(standin, STEADY, runner=CalmsDown) == {("batch_divergent", 1)}
-
-
 def test_a_merge_fault_in_labels_is_capped_too():
-    standin = StandIn(graphs.class_map(), (Fault(only_merged=True),))
-    assert outcomes(standin, SATURATED) == {("batch_divergent", 1)}
+    assert outcomes(StandIn(graphs.class_map(), (Fault(only_merged=True),)), SATURATED) == {("batch_divergent", 1)}
 
 
 @any_load
 @both_ways
-def test_the_rounding_of_merged_batches_is_no_fault(load, reference):
-    assert outcomes(StandIn(TOY, noise=0.015, batch_noise=0.015), load, reference) == {("healthy", 8)}
+@pytest.mark.parametrize("can_contain", [True, False], ids=["serve", "check"])
+def test_the_rounding_of_merged_batches_is_no_fault(load, reference, can_contain):
+    sound = StandIn(TOY, noise=0.015, batch_noise=0.015)
+    assert outcomes(sound, load, reference, can_contain=can_contain) == {("healthy", 8)}
 
 
+@any_load
+@both_ways
+@pytest.mark.parametrize("make", [graphs.class_map, graphs.top_k, graphs.detector], ids=["map", "top", "nms"])
+def test_ties_are_no_fault_beside_clients(make, load, reference):
+    assert outcomes(StandIn(make(0.005)), load, reference and make()) == {("healthy", 8)}
+
+
+@any_load
 @pytest.mark.parametrize(
-    ("fault", "expected"),
-    [
-        (Fault(from_size=5), ("batch_divergent", 4)),
-        (Fault(from_size=3, to_size=3), ("batch_divergent", 2)),
-        (Fault(from_size=1), ("wrong", None)),
-    ],
+    "fault",
+    [Fault("scale", 0.25, from_size=1), Fault(from_size=1), Fault(from_size=1, first_value_above=0)],
+    ids=["mild", "garbage", "some inputs"],
 )
-def test_a_fault_that_shows_unmerged_keeps_its_own_cap(fault, expected):
-    assert outcomes(StandIn(TOY, (fault,)), STEADY) == {expected}
+def test_an_engine_that_is_wrong_alone_is_wrong_under_any_load(fault, load):
+    assert outcomes(StandIn(TOY, (fault,)), load) == {("wrong", None)}
 
 
-class MergedForAWhile(Busy):
-    """Every single row in `spell` is merged, while a client's lone row makes the statistics say `as_sent`."""
-
-    def __init__(self, standin, spell, as_sent):
-        super().__init__(standin, {}, seed=0)
-        self.spell, self.as_sent, self.singles = spell, as_sent, 0
-
-    def infer(self, inputs):
-        single = len(inputs["x"]) == 1
-        self.load = {(self.as_sent, single and self.singles in self.spell): 1}
-        self.singles += single
-        return super().infer(inputs)
+@any_load
+def test_an_engine_that_never_repeats_itself_is_not_capped(load):
+    assert outcomes(StandIn(graphs.RANDOM), load, reference=False) == {("wrong", None)}
 
 
-@pytest.mark.parametrize("effect", ["garbage", "nan"])
-@pytest.mark.parametrize(
-    ("spell", "as_sent"),
-    [
-        (range(35, 50), AsSent.LIKELY),
-        (range(25, 70), AsSent.LIKELY),
-        (range(120), AsSent.LIKELY),
-        (range(3), AsSent.SURE),
-    ],
-    ids=["one sample", "three samples", "the whole first pool", "statistics lag"],
-)
-def test_a_spell_of_merges_is_not_blamed_on_the_engine_alone(spell, as_sent, effect):
-    """Eight samples get five tries each, and then the wrong ones ten more."""
-    standin = StandIn(TOY, (Fault(effect),), noise=1e-3)
-    result = examine_standin(standin, runner=MergedForAWhile(standin, spell, as_sent))
-    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1), result.reason
-    assert 1 not in result.sizes_wrong
+@pytest.mark.parametrize("fault", [Fault(), Fault("scale", 0.25, from_size=1)], ids=["in batches", "at every size"])
+def test_where_no_row_runs_alone_the_cap_is_an_experiment(fault):
+    for result in results(StandIn(TOY, (fault,)), NEVER_ALONE, can_contain=True):
+        assert (result.verdict, result.safe_batch_size, result.provisional) == ("batch_divergent", 1, True)
+        assert "may be wrong at every size" in result.reason
 
 
-def test_an_engine_that_is_never_right_is_wrong_though_no_single_row_is_sure():
-    assert outcomes(StandIn(TOY, (Fault("scale", 0.25, from_size=1),)), SATURATED) == {("wrong", None)}
+def test_a_right_answer_alone_makes_the_cap_no_experiment():
+    assert not any(result.provisional for result in results(StandIn(TOY, (Fault(),)), ONE_WAITING))
 
 
-@pytest.mark.parametrize(
-    ("load", "expected"), [(STEADY, ("wrong", None)), (SATURATED, ("batch_divergent", 1))], ids=["steady", "saturated"]
-)
-def test_an_engine_that_is_right_for_some_inputs_is_wrong_only_if_it_ran_alone(load, expected):
-    assert outcomes(StandIn(TOY, (Fault(from_size=1, first_value_above=0),)), load) == {expected}
+def test_with_no_row_alone_and_no_reference_nothing_is_claimed():
+    always_merged = Load(8, {(MERGED, True): 100}, {(MERGED, True): 100})
+    for result in results(StandIn(TOY, (Fault(),)), always_merged, reference=False):
+        assert (result.verdict, result.unchecked) == ("inconclusive", ("batches of any size",))
+        assert "cannot be probed safely under its load" in result.reason
+        assert "inputs" not in result.reason
+
+
+@pytest.mark.parametrize("slip", [15, 50, 100])
+def test_a_lone_client_loses_at_most_three_answers_however_often_it_slips_through(slip):
+    standin = StandIn(TOY, (Fault(),))
+    load = ONE_WAITING._replace(fenced={(SURE, False): 100 - slip, (POSSIBLY, True): slip})
+    for seed in range(20):
+        runner = Busy(standin, load, seed)
+        runner.holds_requests = True
+        result = examine_standin(standin, runner=runner, seed=seed)
+        assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1)
+        assert len(runner.merged_at) <= 3
+
+
+@any_load
+def test_no_size_between_a_wrong_one_and_the_limit_is_sent(load):
+    runner = Busy(standin := StandIn(TOY, (Fault(from_size=4),)), load, seed=0)
+    assert examine_standin(standin, runner=runner).safe_batch_size == 3
+    assert set(runner.sent) == {1, 2, 3, 4, 8}
 
 
 def test_padding_to_a_clients_length_is_no_fault():
@@ -136,3 +182,30 @@ def test_padding_to_a_clients_length_is_no_fault():
             return np.pad(rows, ((0, 0), (0, merged)))
 
     assert outcomes(StandIn(TOY), STEADY, runner=Padded) == {("suspect", 8)}
+
+
+class FullQueue(StandInRunner):
+    def __init__(self, standin, size, times):
+        super().__init__(standin)
+        self.size, self.left = size, times
+
+    def infer(self, inputs):
+        if len(inputs["x"]) == self.size and self.left:
+            self.left -= 1
+            raise InferenceError("[request id: <id_unknown>] Exceeds maximum queue size")
+        return super().infer(inputs)
+
+
+@pytest.mark.parametrize("can_contain", [True, False], ids=["serve", "check"])
+def test_two_probes_that_meet_a_full_queue_do_not_lower_the_cap(can_contain):
+    standin = StandIn(TOY, (Fault(from_size=6),))
+    result = examine_standin(standin, runner=FullQueue(standin, 2, times=2), can_contain=can_contain)
+    assert (result.verdict, result.safe_batch_size, result.errored) == ("batch_divergent", 5, False)
+
+
+def test_a_queue_that_stays_full_is_named_and_our_inputs_are_not_blamed(monkeypatch):
+    monkeypatch.setattr("validator.examine.prober._WAITS_FOR_ROOM", (0, 0))
+    some, none = (examine_standin(StandIn(TOY), runner=FullQueue(StandIn(TOY), size, 999)) for size in (5, 1))
+    assert (some.verdict, some.unchecked) == ("healthy", ("batches of 5",))
+    assert (none.verdict, none.unchecked) == ("inconclusive", ("batches of any size",))
+    assert all("its queue had no room" in each.reason and "inputs" not in each.reason for each in (some, none))

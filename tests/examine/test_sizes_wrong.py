@@ -23,9 +23,9 @@ ONLY_ELEVEN = StandIn(TOY, (Fault(from_size=11, to_size=11),))
 class Glitch(StandInRunner):
     """Spoils the last row of the nth request of one size."""
 
-    def __init__(self, size, nth=1, times=0.0, as_sent=AsSent.SURE, contended=False):
+    def __init__(self, size, nth=1, times=0.0, as_sent=AsSent.SURE, clients=0):
         super().__init__(StandIn(TOY))
-        self.size, self.left, self.times, self.as_sent, self.contended = size, nth, times, as_sent, contended
+        self.size, self.left, self.times, self.as_sent, self.clients = size, nth, times, as_sent, clients
 
     def infer(self, inputs):
         outputs, as_sent = super().infer(inputs).outputs, AsSent.SURE
@@ -33,7 +33,7 @@ class Glitch(StandInRunner):
         if self.left == 0 and len(inputs["x"]) == self.size:
             outputs["y"][-1] *= self.times
             as_sent = self.as_sent
-        return Reply(outputs, as_sent, contended=self.contended)
+        return Reply(outputs, as_sent, clients=self.clients)
 
 
 class TipsAThreshold(StandInRunner):
@@ -47,7 +47,7 @@ class TipsAThreshold(StandInRunner):
         x, outputs = inputs["x"], super().infer(inputs).outputs
         self.sample = x[0] if self.sample is None else self.sample
         self.turn += 1
-        merged = self.as_sent is AsSent.UNKNOWN and self.turn % 2 and len(x) < 8
+        merged = self.as_sent is AsSent.MERGED and self.turn % 2 and len(x) < 8
         if len(x) in self.sizes or merged:
             outputs["y"][(x == self.sample).all(axis=1)] *= -1
         return Reply(outputs, self.as_sent if merged else AsSent.SURE)
@@ -87,10 +87,9 @@ def test_a_glitch_in_the_answer_that_others_are_compared_with_counts_once():
     assert examine_standin(StandIn(TOY), reference=False, runner=Glitch(1)).gross_errors == ()
 
 
-@pytest.mark.parametrize("doubt", [{"as_sent": AsSent.UNKNOWN}, {"contended": True}], ids=["merged", "beside clients"])
+@pytest.mark.parametrize("doubt", [{"as_sent": AsSent.MERGED}, {"clients": 3}], ids=["merged", "beside clients"])
 def test_a_single_row_that_may_have_been_merged_is_not_blamed_on_size_one(doubt):
-    nth = 26 if "contended" in doubt else 10
-    result = examine_standin(StandIn(TOY), runner=Glitch(1, nth, np.nan, **doubt))
+    result = examine_standin(StandIn(TOY), runner=Glitch(1, 10, np.nan, **doubt))
     assert (result.verdict, result.gross_errors) == ("suspect", (2,))
 
 
@@ -103,7 +102,7 @@ def test_rare_garbage_is_counted_whenever_a_check_meets_it():
 
 @pytest.mark.parametrize(
     ("sizes", "as_sent"),
-    [(range(2, 9), AsSent.SURE), (range(1, 9), AsSent.SURE), ((), AsSent.UNKNOWN)],
+    [(range(2, 9), AsSent.SURE), (range(1, 9), AsSent.SURE), ((), AsSent.MERGED)],
     ids=["in batches", "against the reference", "when merged"],
 )
 def test_a_sample_on_a_threshold_is_no_gross_error(sizes, as_sent):
@@ -129,8 +128,8 @@ def test_a_required_size_is_sent_until_it_surely_ran():
 
         def infer(self, inputs):
             self.elevens += len(inputs["x"]) == 11
-            unsure = len(inputs["x"]) == 11 and self.elevens < 20
-            return Reply(super().infer(inputs).outputs, AsSent.LIKELY if unsure else AsSent.SURE)
+            unsure = len(inputs["x"]) == 11 and self.elevens < 12
+            return Reply(super().infer(inputs).outputs, AsSent.POSSIBLY if unsure else AsSent.SURE)
 
     assert 11 in examine_standin(StandIn(TOY), 32, runner=SeldomSure(StandIn(TOY)), also_sizes=[11]).sizes_confirmed
 

@@ -316,21 +316,3 @@ def test_the_tail_of_a_single_numbers_rounding_is_no_fault(seed):
         examine_standin(faulty(graphs.ONE_NUMBER, effect="scale", amount=0.3, from_size=1), seed=seed).verdict
         == "wrong"
     )
-
-
-@both_ways
-@pytest.mark.parametrize("nth", [1, 3, 8, 30, 40])
-def test_a_merged_probe_that_statistics_miss_does_not_make_a_batch_fault_wrong(nth, reference):
-    class MergesOneUnseen(StandInRunner):
-        singles = 0
-
-        def infer(self, inputs):
-            self.singles += len(inputs["x"]) == 1
-            if len(inputs["x"]) == 1 and self.singles == nth:
-                merged = super().infer({"x": np.repeat(inputs["x"], 5, axis=0)})
-                return Reply({"y": merged.outputs["y"][:1]}, contended=True)
-            return Reply(super().infer(inputs).outputs, contended=True)
-
-    standin = faulty(from_size=5)
-    result = examine_standin(standin, reference=reference, runner=MergesOneUnseen(standin))
-    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 4), result.reason

@@ -8,9 +8,9 @@ import pytest
 from tests import graphs
 from tests.in_process import TOY, InProcessReference
 from validator.errors import InferenceError, ReferenceUnusable
-from validator.examine.memory import request_byte_limit
 from validator.runners.onnx import OnnxReference
 from validator.settings import Settings
+from validator.system.memory import request_byte_limit
 
 X = {"x": np.ones((1, 64), np.float32)}
 

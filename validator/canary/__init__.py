@@ -75,7 +75,8 @@ class Canary:
         """A settings file shared with `serve` describes the production Triton, which canary must leave alone."""
         ours = {"triton": address, "repository": (self.repository.path.resolve(),), "model": selection.chosen}
         seed = new_seed() if self.settings.seed is None else self.settings.seed
-        return self.settings.model_copy(update={**ours, **_NO_TLS, "load": False, "seed": seed})
+        defaults = self.settings.defaults.model_copy(update={"allow_rebuild": True})
+        return self.settings.model_copy(update={**ours, **_NO_TLS, "load": False, "seed": seed, "defaults": defaults})
 
     def _load(self, server: TritonServer, triton: Throwaway, name: str, raise_limit: bool) -> ModelResult | None:
         """A result only if it fails."""

@@ -3,20 +3,21 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from validator.errors import InferenceError, ReferenceUnusable, SampleError
-from validator.examine.memory import request_byte_limit
 from validator.examine.outcome import with_sweeps
 from validator.examine.prober import ProbeEvent, Prober, ignore
 from validator.examine.reference_adapter import ReferenceAdapter
 from validator.examine.shape_search import NotABatchAxis, Scope, ShapeSearch
+from validator.modelconfig.accelerator import Profile
 from validator.probe.batches import unswept_sizes
 from validator.probe.layout import layout_of
 from validator.probe.warmup import Warmup, with_warmup_values
 from validator.results import ModelResult, ReferenceInfo, Verdict
 from validator.runners.base import Reference, Runner
 from validator.settings import ModelSettings, Settings
+from validator.system.memory import request_byte_limit
 from validator.tensors import Signature
 
 __all__ = ["CheckOptions", "ProbeEvent", "examine", "new_seed", "unswept_sizes"]
@@ -31,6 +32,10 @@ class CheckOptions:
     instances: int = 1
     also_sizes: frozenset[int] = frozenset()
     """Sizes once seen wrong. Each is probed until it is known to have run as sent."""
+    can_contain: bool = False
+    """A cap follows the verdict at once, and a check under it settles whatever this one leaves open."""
+    profile: Profile = field(default_factory=dict)
+    """No probe goes beyond it."""
 
 
 USUAL = CheckOptions()
@@ -60,8 +65,9 @@ def examine(
         instances=options.instances,
         max_bytes=request_byte_limit(settings.max_request_bytes),
         warmup_shapes=[request.shapes for request in warmup],
+        profile=options.profile,
     )
-    prober = Prober(name, version, runner, options.on_step)
+    prober = Prober(name, version, runner, options.on_step, options.can_contain)
     result = ModelResult(
         name,
         version,
@@ -77,7 +83,8 @@ def examine(
             result = _search_shapes(result, prober, signature, reference, scope)
             problem = None
         except ReferenceUnusable as error:
-            result = _search_shapes(result, prober, signature, None, scope)
+            # Other inputs, since a response cache may hold those that were sent before the reference failed.
+            result = _search_shapes(result, prober, signature, None, replace(scope, seed=scope.seed + 1))
             problem = str(error)
         result = _mind_reference(result, problem, model, settings.require_reference)
     except InferenceError as error:

@@ -35,7 +35,7 @@ def _is_unexplained(pool: Pool, measurements: Measurements, measured: Measured) 
         return any(math.isinf(error) for row in measured.rows for error in row.difference.errors.values())
     rows = [pool.entries[sample].inputs for sample in measured.batch.samples]
     try:
-        again = measurements.measure(measured.batch, pool.prober.ask(pool.layout, rows, repeats=1)[0])
+        again = measurements.measure(measured.batch, pool.prober.send(pool.layout, rows, apart=True))
     except InferenceError:
         return False
     return again.sure and _are_right([row for row in again.rows if row.sample in spoiled], measurements.limits)

@@ -12,9 +12,10 @@ from validator.examine.prober import Answer
 from validator.judge.limits import Limit, batch_limit, is_worse_alone, reference_limit
 from validator.judge.outputs import Difference, Items, Key, Labels, Statistic, Values, compare
 from validator.judge.recognise import choose_rules
-from validator.judge.weigh import Grade, Reading, Row, gravest, level, weigh
+from validator.judge.weigh import Grade, Reading, Row, gravest, level, severity, weigh
 from validator.probe.batches import POOL, Batch
 from validator.results import Measurement
+from validator.runners.base import AsSent
 from validator.settings import ModelSettings
 from validator.tensors import Tensors
 
@@ -57,18 +58,12 @@ class Measurements:
     def referenced(self) -> bool:
         return bool(self._referenced)
 
-    def add_alone(self, sample: int, entry: Entry) -> None:
-        """Each sample alone refines the engine's own error, and with it the limits."""
+    def add_alone(self, sample: int, entry: Entry, counts: bool = True) -> None:
+        """Each sample alone refines the engine's own error and the limits, unless the reference stands in for it."""
         row = self.measure_alone(sample, entry)
         self._referenced.update(key for key in row.difference.errors if key.output in entry.reference)
         self._own.setdefault(sample, row.difference)
-        self.alone.append(row)
-        self._calibrate()
-
-    def withdraw_alone(self, sample: int) -> None:
-        """The reference now stands in for this sample's answer alone, and says nothing of the engine's own error."""
-        self._own[sample] = self.measure_alone(sample, self._entries[sample]).difference
-        self.alone = [row for row in self.alone if row.sample != sample]
+        self.alone += [row] * counts
         self._calibrate()
 
     def _calibrate(self) -> None:
@@ -99,7 +94,8 @@ class Measurements:
             for rule in self.rules
             if isinstance(rule, Values | Labels)
         )
-        return Measured(batch, tuple(rows), tuple(against_reference), answer.sure, reshaped and not answer.sure)
+        sure = answer.as_sent is AsSent.SURE
+        return Measured(batch, tuple(rows), tuple(against_reference), sure, reshaped and not sure)
 
     def add(self, measured: Measured) -> None:
         self.batches.append(measured)
@@ -123,8 +119,15 @@ class Measurements:
                 readings.append(replace(reading, grade=min(reading.grade, Grade.DOUBT)))
         return gravest(readings)
 
-    def weigh_sure(self, size: int) -> Reading | None:
-        return self.weigh([row for m in self.batches if m.sure and m.batch.size == size for row in m.rows])
+    def calls_for_a_look(self, rows: Sequence[Row]) -> bool:
+        return any(severity(rows, key, limit) for key, limit in self.limits.items())
+
+    def sizes_in_doubt(self) -> frozenset[int]:
+        readings = {size: self.weigh(rows) for size, rows in self.by_size.items() if size > self._base}
+        return frozenset(size for size, reading in readings.items() if reading and reading.grade)
+
+    def wrong_when_merged(self) -> list[Measured]:
+        return [each for each in self.merged if not each.may_be_padded and self.is_over_limit(each)]
 
     def is_over_limit(self, measured: Measured) -> bool:
         return _is_over(measured.rows, self.limits)
@@ -132,13 +135,12 @@ class Measurements:
     def is_wrong_alone(self, sample: int, entry: Entry) -> bool:
         return _is_over([self.measure_alone(sample, entry)], self.reference_limits)
 
-    def was_right_alone(self) -> bool:
-        """Whether any sample came within rounding of the reference."""
-        return any(
-            all(error <= self.reference_limits[key].suspect for key, error in row.difference.errors.items())
-            for row in self.alone
-            if self._entries[row.sample].reference
-        )
+    def was_surely_right_alone(self) -> bool:
+        """Against the reference or, with none, against itself."""
+        if not self.referenced:
+            repeats = self.by_size[self._base]
+            return bool(repeats) and not self.calls_for_a_look(repeats)
+        return any(self._entries[row.sample].sure and not _is_over([row], self.reference_limits) for row in self.alone)
 
     def batches_over_limit(self) -> list[Measured]:
         """Against the samples alone or against the reference. Without a confirmed fault this proves nothing."""

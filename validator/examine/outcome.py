@@ -14,6 +14,10 @@ def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) ->
     verdict, reasons, safe_size = ruling.verdict, [ruling.reason], result.max_batch_size
     if verdict.faulty:
         safe_size = ruling.sweep.safe_size if verdict is Verdict.BATCH_DIVERGENT and layout.declared else None
+    in_doubt = sorted({size for sweep in sweeps for size in sweep.sizes_in_doubt})
+    if verdict.faulty and safe_size and in_doubt and in_doubt[0] <= safe_size:
+        safe_size = in_doubt[0] - 1
+        reasons.append(f"the cap stays below batch {in_doubt[0]}, which is in doubt")
     if verdict is Verdict.BATCH_DIVERGENT and not layout.declared:
         reasons.append(
             "max_batch_size is 0, so no cap can contain it: "
@@ -28,6 +32,11 @@ def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) ->
     alone = gravest(sweep.alone for sweep in sweeps if sweep.referenced)
     against_reference = [sweep.worst_against_reference for sweep in sweeps if sweep.worst_against_reference is not None]
     notes = [note for sweep in sweeps for note in sweep.notes]
+    unchecked = [
+        (f"{what} of {sweep.shape}" if sweep.shape else what, why) for sweep in sweeps for what, why in sweep.unchecked
+    ]
+    notes += (f"{what} were not checked: {why}" for what, why in unchecked)
+    is_unproven = ruling.sweep.only_merged or not ruling.sweep.right_alone
     gross = sorted(size for sweep in sweeps for size in sweep.gross_errors)
     confirmed = [size for sweep in sweeps for size in sweep.sizes_wrong] if verdict.faulty else []
     return replace(
@@ -38,6 +47,9 @@ def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) ->
         sizes_confirmed=tuple(sorted({size for sweep in sweeps for size in sweep.sizes_sure})),
         sizes_wrong=tuple(sorted({*confirmed, *gross})),
         gross_errors=tuple(gross) if verdict is Verdict.SUSPECT else (),
+        sizes_in_doubt=tuple(in_doubt) if verdict is Verdict.SUSPECT else (),
+        unchecked=tuple(what for what, _ in unchecked),
+        provisional=verdict is Verdict.BATCH_DIVERGENT and is_unproven,
         batch_divergence=batched.error if batched else None,
         batch_limit=batched.limit.fault if batched else None,
         reference_divergence=max(against_reference + ([alone.error] if alone else []), default=None),

@@ -1,21 +1,25 @@
 """The samples of one shape, each with the engine's answer alone and the reference's."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 
-from validator.errors import SampleError
-from validator.examine.prober import Answer, Prober
+from validator.errors import SampleError, Unsafe
+from validator.examine.prober import Answer, OnlyCached, Prober, one_ran_as_sent
 from validator.examine.reference_adapter import ReferenceAdapter
-from validator.judge.distance import row_error
+from validator.judge.distance import rough_distance
 from validator.judge.recognise import has_nan
 from validator.probe.layout import Layout
+from validator.runners.base import AsSent
 from validator.settings import ModelSettings
 from validator.tensors import Sample, Tensors
 
-_REPEATS_WHEN_BUSY = 5
-"""More than for a batch: everything else is compared with these answers."""
+_SAME = 2.5e-3
+"""Were such an answer merged, its error still could not widen the limit for batches."""
+_FAR = 0.1
 
 
 class ReferenceNotFinite(SampleError):
@@ -42,20 +46,26 @@ class Pool:
         adapter: ReferenceAdapter | None,
         samples: Iterator[Sample],
         settings: ModelSettings,
+        max_bytes: int,
     ) -> None:
-        self.prober, self.layout, self.adapter = prober, layout, adapter
+        self.prober, self.layout, self.adapter, self.settings = prober, layout, adapter, settings
         self.entries: list[Entry] = []
-        self._samples, self._settings = samples, settings
+        self._samples, self._max_bytes, self._row_bytes = samples, max_bytes, 1
+
+    @property
+    def largest(self) -> int:
+        """The largest batch whose request and reply both keep within the memory limit."""
+        return max(self.layout.smallest, min(self.layout.largest, self._max_bytes // self._row_bytes))
 
     def grow(self, count: int) -> range:
         """The positions of the new entries: fewer, or none, when the user's samples run out."""
-        start = len(self.entries)
-        for sample in itertools.islice(self._samples, count):
-            # The engine goes first, because its refusals say which shapes it takes.
-            answers, merged = self._ask_alone(sample.inputs)
-            reference = self.adapter.answer(sample.inputs) if self.adapter else sample.expected
-            if not has_nan(reference, self._settings):
-                self.entries.append(_entry(sample.inputs, reference, answers, merged))
+        start, asked = len(self.entries), []
+        with _in_background() as worker:
+            for sample in itertools.islice(self._samples, count):
+                reference = cache(partial(worker.submit, self._reference_for, sample))
+                asked.append((sample.inputs, self._ask_alone(sample.inputs, reference), reference()))
+            known = [(inputs, future.result(), answers) for inputs, answers, future in asked]
+        self.entries += [_entry(*each) for each in known if not has_nan(each[1], self.settings)]
         if not self.entries:
             raise ReferenceNotFinite(
                 "the reference gives NaN for these inputs too, so nothing was compared; "
@@ -64,36 +74,92 @@ class Pool:
         return range(start, len(self.entries))
 
     def again(self, sample: int) -> Entry:
-        entry = self.entries[sample]
-        return _entry(entry.inputs, entry.reference, *self._ask_alone(entry.inputs))
+        entry, known = self.entries[sample], Future[Tensors]()
+        known.set_result(entry.reference)
+        return _entry(entry.inputs, entry.reference, self._ask_alone(entry.inputs, lambda: known))
 
     def ran_as_sent(self, size: int, sure: bool) -> bool:
         """Beside clients, lagging statistics now and then pass a merged probe as sure. Alone, that must not count."""
-        return sure and not (size == self.layout.smallest and self.prober.contended)
+        return sure and not (size == self.layout.smallest and self.prober.clients)
 
     def least_size_run(self, size: int, sure: bool) -> int:
         """The size to blame for a wrong answer. The smallest is blamed only if it is certain, as no cap cures that."""
         layout = self.layout
         return size if self.ran_as_sent(size, sure) else min(max(size, layout.smallest + 1), layout.largest)
 
-    def _ask_alone(self, inputs: Tensors) -> tuple[list[Answer], list[Answer]]:
-        merged: list[Answer] = []
-        return self.prober.ask(self.layout, [inputs] * self.layout.smallest, _REPEATS_WHEN_BUSY, merged.append), merged
+    def _reference_for(self, sample: Sample) -> Tensors:
+        return self.adapter.answer(sample.inputs) if self.adapter else sample.expected
+
+    def _ask_alone(self, inputs: Tensors, reference: Callable[[], Future[Tensors]]) -> list[Answer]:
+        """The engine goes before the reference, because its refusals say which shapes it takes."""
+        answers: list[Answer] = []
+        try:
+            for answer in self.prober.tries(self.layout, [inputs] * self.layout.smallest):
+                answers.append(answer)
+                sizes = (sum(values.nbytes for values in side.values()) for side in (inputs, answer.rows[0]))
+                self._row_bytes = max(self._row_bytes, *sizes)
+                if self._is_settled(answers, reference):
+                    break
+        except OnlyCached:
+            if not answers:
+                raise
+        return answers or [self._in_a_full_batch(inputs)]
+
+    def _is_settled(self, answers: Sequence[Answer], reference: Callable[[], Future[Tensors]]) -> bool:
+        """One right answer is enough, whatever it ran with. A wrong one proves nothing until it has run alone."""
+        last = answers[-1]
+        if not self.prober.clients and last.as_sent is AsSent.SURE:
+            return True
+        if expected := reference().result():
+            off = rough_distance(last.rows[0], expected)
+            if off > _FAR:
+                self.prober.blame(last)
+                return one_ran_as_sent(answers)
+            self.prober.clear(last)
+            if off < _SAME:
+                return True
+        # Many answers that ran alone and still disagree come from an engine that does not repeat itself.
+        return _weight(_agreeing(last, answers)) >= AsSent.SURE.value or _weight(answers) >= 3 * AsSent.SURE.value
+
+    def _in_a_full_batch(self, inputs: Tensors) -> Answer:
+        """Single rows have spoilt enough of the clients' answers, and nothing can join this."""
+        base, answer = self.layout.smallest, None
+        with suppress(Unsafe):
+            answer = self.prober.send(self.layout, [inputs] * self.largest)
+        answer = answer or self.prober.send(self.layout, [inputs] * base)
+        return Answer(answer.rows[:base], answer.request, AsSent.MERGED)
 
 
-def distance(actual: Tensors, expected: Tensors) -> float:
-    """A rough figure for choosing among answers; verdicts use the outputs' own rules."""
-    errors = (row_error(actual[name], values).whole for name, values in expected.items() if name in actual)
-    return sum(error if math.isfinite(error) else 1e6 for error in errors)
+@contextmanager
+def _in_background() -> Iterator[ThreadPoolExecutor]:
+    """The reference works while probes are sent. An error waits for it, as it may be asked again; a stop does not."""
+    worker = ThreadPoolExecutor(1)
+    try:
+        yield worker
+    except Exception:
+        worker.shutdown(cancel_futures=True)
+        raise
+    finally:
+        worker.shutdown(wait=False, cancel_futures=True)
 
 
-def _entry(inputs: Tensors, reference: Tensors, answers: Sequence[Answer], merged: Sequence[Answer]) -> Entry:
-    """Some answers on a busy server may have run merged: take the one nearest the reference, or the others."""
+def _weight(answers: Sequence[Answer]) -> int:
+    return sum(answer.weight for answer in answers)
+
+
+def _agreeing(answer: Answer, answers: Sequence[Answer]) -> list[Answer]:
+    return [each for each in answers if each is answer or rough_distance(each.rows[0], answer.rows[0]) < _SAME]
+
+
+def _entry(inputs: Tensors, reference: Tensors, answers: Sequence[Answer]) -> Entry:
+    """Of several answers, take the one nearest the reference, or else the one that most likely ran alone."""
     best = answers[0]
-    if len(answers) > 1:
-        standards = [reference] if reference else [answer.rows[0] for answer in answers]
-        # Any distance from zeros is huge, so with no bound one such answer would outvote all the others.
-        bound = math.inf if reference else 1.0
-        best = min(answers, key=lambda answer: sum(min(distance(answer.rows[0], each), bound) for each in standards))
-    passed_over = [answer for answer in (*merged, *answers) if answer is not best]
-    return Entry(inputs, reference, best.rows[0], best.request, best.sure, passed_over)
+    if reference and answers[1:]:
+        best = min(answers, key=lambda answer: rough_distance(answer.rows[0], reference))
+    elif not reference:
+        candidates = [answer for answer in answers if answer.weight]
+        if not candidates:
+            raise Unsafe("Triton merged every single row of ours with clients' requests, or keeps no statistics")
+        best = max(candidates, key=lambda answer: _weight(_agreeing(answer, answers)))
+    sure = one_ran_as_sent(answers)
+    return Entry(inputs, reference, best.rows[0], best.request, sure, [each for each in answers if each is not best])

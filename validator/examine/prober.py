@@ -1,16 +1,22 @@
-"""Send one probe at a time, and repeat it until it is known to have run at its own size."""
+"""Send one probe at a time, and spare the model's clients while doing so."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from validator.errors import InferenceError
+from validator.errors import InferenceError, Unsafe
+from validator.probe.constraints import is_crowded_out
 from validator.probe.layout import Layout
-from validator.runners.base import AsSent, Runner
+from validator.runners.base import AsSent, Reply, Runner, SharedRunner
 from validator.tensors import Tensors
 
-_MOST_ATTEMPTS = 32
-_OPINIONS = 3
+_MOST_TRIES = 32
+_SPOILT_BESIDE_ONE_CLIENT = 3
+"""Wrong answers that may have been merged, at one size. But for us, a lone client would never be in a batch."""
+_SPOILT_BEFORE_A_CAP = 12
+"""The same in a row, where clients batch by themselves. A cap then settles what fences could not."""
+_WAITS_FOR_ROOM = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 @dataclass(frozen=True)
@@ -28,15 +34,19 @@ class ProbeEvent:
 class Answer:
     rows: Sequence[Tensors]
     request: int
-    sure: bool
+    as_sent: AsSent
+
+    @property
+    def weight(self) -> int:
+        return self.as_sent.value
 
 
-class Unsettled(InferenceError):
-    """The model answered, but never at the size that was sent."""
-
-
-class OnlyCached(Unsettled):
+class OnlyCached(InferenceError):
     pass
+
+
+def one_ran_as_sent(answers: Iterable[Answer]) -> bool:
+    return sum(answer.weight for answer in answers if answer.weight >= AsSent.LIKELY.value) >= AsSent.SURE.value
 
 
 def ignore(_: object) -> None:
@@ -44,47 +54,85 @@ def ignore(_: object) -> None:
 
 
 class Prober:
-    def __init__(self, name: str, version: str, runner: Runner, on_step: Callable[[ProbeEvent], None]) -> None:
+    def __init__(
+        self, name: str, version: str, runner: Runner, on_step: Callable[[ProbeEvent], None], can_contain: bool
+    ) -> None:
         self._name, self._version, self._runner, self._on_step = name, version, runner, on_step
+        self._can_contain = can_contain
+        self._shared = runner if isinstance(runner, SharedRunner) else None
         self._requests = 0
-        self.contended = False
+        self._spoilt: Counter[int] = Counter()
+        self._fence_singles = False
+        self._rest_until = 0.0
+        self.clients = 0
+        """As in `Reply`, over the whole check."""
         self.rows_sent = 0
         self.busy_seconds = 0.0
 
-    def ask(
-        self, layout: Layout, rows: Sequence[Tensors], repeats: int, on_merged: Callable[[Answer], None] = ignore
-    ) -> list[Answer]:
-        """One answer that surely ran as sent or, on a busy server, `repeats` that probably did."""
+    @property
+    def is_in_a_hurry(self) -> bool:
+        """To find a safe size matters more than to chart the fault: probes cost clients, or a cap is waiting."""
+        return self._can_contain or self.clients > 0
+
+    def tries(self, layout: Layout, rows: Sequence[Tensors]) -> Iterator[Answer]:
+        """The same request again and again, until the caller has what it needs or too many answers were spoilt."""
+        size, is_single = len(rows), len(rows) == layout.smallest
+        for attempt in range(_MOST_TRIES):
+            if self._has_spoilt_enough(size):
+                return
+            if is_single:
+                apart = self._fence_singles or bool(self._shared and self._shared.holds_requests)
+            else:
+                apart = attempt > 0 or bool(self._spoilt)
+            answer = self.send(layout, rows, apart)
+            # Fences fail where requests take long to arrive, and a bare row where the engine is never idle.
+            self._fence_singles ^= is_single and answer.weight < AsSent.LIKELY.value
+            yield answer
+
+    def blame(self, answer: Answer) -> None:
+        """It was wrong, and so were those of any clients that it was merged with."""
+        size = len(answer.rows)
+        self._spoilt[size] = 0 if answer.weight >= AsSent.LIKELY.value else self._spoilt[size] + 1
+
+    def clear(self, answer: Answer) -> None:
+        """It was right, which ends a run of spoilt ones."""
+        if self.clients > 1 and self._spoilt[len(answer.rows)]:
+            self._spoilt[len(answer.rows)] = 0
+
+    def send(self, layout: Layout, rows: Sequence[Tensors], apart: bool = False) -> Answer:
         inputs = layout.join(rows)
-        likely = []
-        for _ in range(_MOST_ATTEMPTS):
-            started = time.perf_counter()
-            reply = self._runner.infer(inputs)
-            self._count(len(rows), reply.extra_rows, time.perf_counter() - started)
-            answer = Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent is AsSent.SURE)
-            self.contended |= reply.contended
-            # One wrong answer alone rules out a cap, so beside other clients it gets a second and third opinion.
-            if answer.sure and not (reply.contended and len(rows) == layout.smallest):
-                return [answer]
+        for wait in _WAITS_FOR_ROOM:
+            try:
+                reply = self._infer(inputs, len(rows), apart)
+            except InferenceError as error:
+                if not is_crowded_out(str(error)):
+                    raise
+                self._rest_until, apart = time.monotonic() + wait, False
+                self._on_step(ProbeEvent(self._name, self._version, len(rows), self.rows_sent, 0.0))
+                continue
             if reply.as_sent is AsSent.CACHED:
                 raise OnlyCached(
                     f"the response cache answered batch {len(rows)} in place of the engine; "
                     "use other `samples` or no --seed, or turn `response_cache` off"
                 )
-            if reply.as_sent is AsSent.UNKNOWN:
-                on_merged(answer)
-                continue
-            likely.append(answer)
-            if len(likely) == repeats or sum(each.sure for each in likely) == _OPINIONS:
-                return likely
-        raise Unsettled(
-            f"Triton merged batch {len(rows)} with other requests in {_MOST_ATTEMPTS} attempts, or keeps no "
-            "statistics; "
-            "check it under less load, or with `canary`"
-        )
+            return Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent)
+        raise Unsafe("its queue had no room for our requests")
 
-    def _count(self, size: int, extra_rows: int, seconds: float) -> None:
+    def _infer(self, inputs: Tensors, size: int, apart: bool) -> Reply:
+        time.sleep(max(0.0, self._rest_until - time.monotonic()))
+        started = time.monotonic()
+        reply = self._shared.infer_apart(inputs) if apart and self._shared else self._runner.infer(inputs)
+        seconds = time.monotonic() - started
+        self.clients = max(self.clients, reply.clients)
+        # The wait includes the queue, so we slow down as it grows.
+        self._rest_until = time.monotonic() + seconds * bool(self.clients)
         self._requests += 1
-        self.rows_sent += size + extra_rows
+        self.rows_sent += size + reply.extra_rows
         self.busy_seconds += seconds
         self._on_step(ProbeEvent(self._name, self._version, size, self.rows_sent, seconds))
+        return reply
+
+    def _has_spoilt_enough(self, size: int) -> bool:
+        if self.clients <= 1:
+            return self._spoilt[size] >= _SPOILT_BESIDE_ONE_CLIENT
+        return self._spoilt[size] >= (_SPOILT_BEFORE_A_CAP if self._can_contain else _MOST_TRIES)

@@ -6,22 +6,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from validator.errors import InferenceError, ReferenceUnusable, SampleError
-from validator.examine.pool import Pool, ReferenceNotFinite, distance
-from validator.examine.prober import Prober, Unsettled
+from validator.errors import InferenceError, ReferenceUnusable, SampleError, Unsafe
+from validator.examine.glaring import has_glaring_fault
+from validator.examine.pool import Pool, ReferenceNotFinite
+from validator.examine.prober import OnlyCached, Prober
 from validator.examine.reference_adapter import ReferenceAdapter, ReferenceRefused
 from validator.examine.sweep import ShapeSweep
+from validator.judge.distance import rough_distance
 from validator.judge.recognise import has_nan
 from validator.judge.verdict import Sweep
+from validator.judge.weigh import WITNESSES
+from validator.modelconfig.accelerator import Profile
 from validator.probe import shapes
 from validator.probe.batches import POOL, swept_sizes
-from validator.probe.constraints import InputConstraints, is_crash, learn
+from validator.probe.constraints import is_crash, learn, within
 from validator.probe.layout import Layout
 from validator.probe.shapes import ShapeChoice
 from validator.probe.source import supply
 from validator.samples import read_samples
 from validator.settings import ModelSettings
-from validator.tensors import VARIABLE, Shape
+from validator.tensors import VARIABLE, Shape, least_bytes
 
 _MOST_REAL_SAMPLES = 64
 _MOST_REFUSALS = 32
@@ -42,13 +46,22 @@ class Scope:
     instances: int
     max_bytes: int
     warmup_shapes: Sequence[Mapping[str, Shape]]
+    profile: Profile
+
+
+@dataclass(frozen=True)
+class _Opened:
+    pool: Pool
+    shapes: Mapping[str, Shape]
+    doubts: tuple[str, ...]
+    is_glaring: bool
 
 
 class ShapeSearch:
     def __init__(self, prober: Prober, layout: Layout, adapter: ReferenceAdapter | None, scope: Scope) -> None:
         self._prober, self._adapter, self._scope = prober, adapter, scope
-        self._layout = adapter.informed_layout() if adapter else layout
-        self._constraints = InputConstraints(smallest_batch=layout.smallest)
+        self._constraints, self._layout = within(scope.profile, adapter.informed_layout() if adapter else layout)
+        self._declared, self._limit = self._constraints.bounds, layout.largest
         self._tried: list[Mapping[str, Shape]] = []
         self._refusals: list[InferenceError | SampleError] = []
         self._sweeps: list[Sweep] = []
@@ -84,13 +97,15 @@ class ShapeSearch:
         return shapes.guessed_choices(layout.inputs, self._scope.warmup_shapes)
 
     def _try(self, choice: ShapeChoice, with_reference: bool = True) -> None:
+        if self._prober.is_in_a_hurry and any(sweep.safe_size == sweep.base for sweep in self._sweeps):
+            return  # No other shape could lower the cap.
         try:
             opened = self._open(choice, self._adapter if with_reference else None)
         except (InferenceError, SampleError) as error:
             self._give_up(choice, error)
             return
         try:
-            sweep = opened and self._sweep(*opened)
+            sweep = opened and self._sweep(opened)
         except (InferenceError, SampleError) as error:
             self._keep_failure(error)
             return
@@ -107,7 +122,10 @@ class ShapeSearch:
                 raise ReferenceUnusable(str(error))
             self._notes.append(f"the reference refused {shape}")
             self._try(choice, with_reference=False)
-        elif choice.from_user or isinstance(error, Unsettled) or is_crash(str(error)):
+        elif isinstance(error, Unsafe):
+            unchecked = (("batches of any size", f"under this load {error}"),)
+            self._sweeps.append(Sweep(shape, 1, False, None, None, unchecked=unchecked, too_busy=True))
+        elif choice.from_user or isinstance(error, OnlyCached) or is_crash(str(error)):
             self._keep_failure(error)
         else:
             self._notes.append(f"{shape} was refused and is unchecked")
@@ -117,9 +135,7 @@ class ShapeSearch:
         """It leaves the model undecided, unless another shape shows a fault."""
         self._sweeps.append(Sweep("", self._layout.smallest, False, None, None, failures=(str(error),)))
 
-    def _open(
-        self, choice: ShapeChoice, adapter: ReferenceAdapter | None
-    ) -> tuple[Pool, Mapping[str, Shape], tuple[str, ...]] | None:
+    def _open(self, choice: ShapeChoice, adapter: ReferenceAdapter | None) -> _Opened | None:
         """A first pool of this shape, learning from each refusal. None if it comes down to a shape already tried."""
         doubts: tuple[str, ...] = ()
         for _ in range(_MOST_REFUSALS):
@@ -128,8 +144,11 @@ class ShapeSearch:
                 return None
             pool = self._new_pool(choice, resolved, adapter)
             may_be_out_of_domain = not (choice.samples or self._constraints.non_negative)
+            is_glaring = False
             try:
-                pool.grow(POOL)
+                pool.grow(WITNESSES)
+                if not (is_glaring := self._prober.is_in_a_hurry and pool.layout.declared and has_glaring_fault(pool)):
+                    pool.grow(POOL - WITNESSES)
             except ReferenceNotFinite:
                 if not may_be_out_of_domain:
                     raise
@@ -140,7 +159,7 @@ class ShapeSearch:
                 continue
             # A logarithm or a root gives NaN for negative inputs through no fault of the engine.
             finite = [entry for entry in pool.entries if adapter or not has_nan(entry.alone, self._scope.settings)]
-            broken = POOL - len(finite)
+            broken = (WITNESSES if is_glaring else POOL) - len(finite)
             if broken and may_be_out_of_domain:
                 self._constraints = replace(self._constraints, non_negative=True)
                 if finite and not adapter:
@@ -149,39 +168,45 @@ class ShapeSearch:
                     )
                 continue
             self._tried.append(resolved)
-            return pool, resolved, doubts
+            return _Opened(pool, resolved, doubts, is_glaring)
         raise InferenceError("the model refused every shape that its own messages suggested; set `shapes`")
 
     def _new_pool(self, choice: ShapeChoice, resolved: Mapping[str, Shape], adapter: ReferenceAdapter | None) -> Pool:
         layout, scope, smallest = self._layout, self._scope, self._constraints.smallest_batch
         if layout.declared and smallest > layout.largest:
             raise InferenceError(f"the engine takes no batch below {smallest}, but max_batch_size is {layout.largest}")
-        size = smallest * sum(math.prod(resolved[spec.name]) * spec.dtype.itemsize for spec in layout.inputs)
-        if size > scope.max_bytes:
-            raise SampleError(f"its smallest request has {size:,} bytes, {_over(scope.max_bytes)}")
+        for (name, axis), (low, high) in self._declared.items():
+            if name in resolved and not low <= resolved[name][axis] <= high:
+                raise SampleError(
+                    f"{name} {list(resolved[name])} is outside the config's `trt_profile_*_shapes`; give shapes within"
+                )
+        request = sum(math.prod(resolved[spec.name]) * spec.dtype.itemsize for spec in layout.inputs)
+        if (size := smallest * max(request, least_bytes(layout.outputs))) > scope.max_bytes:
+            raise SampleError(f"its smallest request or reply has {size:,} bytes, {_over(scope.max_bytes)}")
         layout = replace(layout, smallest=smallest, largest=max(smallest, layout.largest))
         samples = supply(layout.inputs, resolved, choice.samples, self._constraints, scope.settings, scope.seed)
-        return Pool(self._prober, layout, adapter, samples, scope.settings)
+        return Pool(self._prober, layout, adapter, samples, scope.settings, scope.max_bytes)
 
-    def _sweep(self, pool: Pool, resolved: Mapping[str, Shape], doubts: tuple[str, ...]) -> Sweep:
-        layout, scope, first = pool.layout, self._scope, pool.entries[0]
+    def _sweep(self, opened: _Opened) -> Sweep:
+        pool, scope = opened.pool, self._scope
+        layout, largest = pool.layout, pool.largest
         self._require_independent_rows(pool)
-        row_bytes = max(1, *(sum(values.nbytes for values in side.values()) for side in (first.inputs, first.alone)))
-        largest = max(layout.smallest, min(layout.largest, scope.max_bytes // row_bytes))
         every = range(layout.smallest, largest + 1)
         sizes = every if scope.all_sizes else [*swept_sizes(layout.smallest, largest), *scope.extra_sizes]
-        sweep = ShapeSweep(pool, scope.settings, scope.instances).run(
-            shapes.describe(layout.inputs, resolved),
+        sweep = ShapeSweep(pool, scope.instances, opened.is_glaring).run(
+            shapes.describe(layout.inputs, opened.shapes),
             [size for size in sizes if size in every],
             [size for size in scope.also_sizes if size in every],
             np.random.default_rng(scope.seed),
         )
-        if largest < layout.largest:
-            unchecked = f"batches above {largest} were not checked: they are {_over(scope.max_bytes)}"
+        if largest < self._limit:
+            why = _over(scope.max_bytes) if largest < layout.largest else "outside the config's `trt_profile_*_shapes`"
+            phrase = f"batches above {largest}", f"they are {why}"
             has_variable_shape = any(VARIABLE in spec.shape for spec in layout.inputs)
             undecided = largest == 1 and not (has_variable_shape and self._sweeps)
-            sweep = replace(sweep, notes=(*sweep.notes, unchecked), failures=sweep.failures + (unchecked,) * undecided)
-        return replace(sweep, doubts=(*sweep.doubts, *doubts))
+            failures = sweep.failures + ("no batch could be sent",) * undecided
+            sweep = replace(sweep, unchecked=(*sweep.unchecked, phrase), failures=failures)
+        return replace(sweep, doubts=(*sweep.doubts, *opened.doubts))
 
     def _require_independent_rows(self, pool: Pool) -> None:
         layout = pool.layout
@@ -192,7 +217,7 @@ class ShapeSearch:
             together = pool.adapter.answers([entry.inputs for entry in entries])
         except ReferenceRefused:
             return
-        if any(distance(row, entry.reference) > _SAME_ANSWER for row, entry in zip(together, entries, strict=True)):
+        if any(rough_distance(row, e.reference) > _SAME_ANSWER for row, e in zip(together, entries, strict=True)):
             raise NotABatchAxis
 
 

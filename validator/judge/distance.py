@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from validator.tensors import Array, is_float
+from validator.tensors import Array, Tensors, is_float
 
 BLOCK = 16
 """Neighbouring elements that make one part: few enough to see a small patch, enough to average rounding."""
@@ -51,6 +51,12 @@ def row_error(actual: Array, expected: Array, least_signal: float = 0.0) -> RowE
     part = math.sqrt(min(float(error.max()), 1e38))
     places = frozenset(np.flatnonzero(error > _GROSS**2)[:4096].tolist()) if part > _GROSS else frozenset()
     return RowError(whole, part, places)
+
+
+def rough_distance(actual: Tensors, expected: Tensors) -> float:
+    """For choosing among answers; verdicts use the outputs' own rules."""
+    errors = (row_error(actual[name], values).whole for name, values in expected.items() if name in actual)
+    return sum(error if math.isfinite(error) else 1e6 for error in errors)
 
 
 def signal_level(values: Array) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from validator.judge.outputs import Statistic
 from validator.judge.weigh import Grade, Reading
-from validator.results import Evidence, Measurement, Verdict
+from validator.results import NEVER_ALONE, Evidence, Measurement, Verdict
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Sweep:
     safe_size: int | None = None
     only_merged: bool = False
     """The fault showed only in probes that may have been merged with clients' requests."""
+    right_alone: bool = True
+    """Some sample was answered rightly in a request that surely ran alone."""
     worse_alone: bool = False
     outputs_vary: bool = True
     worst_against_reference: float | None = None
@@ -32,10 +34,15 @@ class Sweep:
     sizes_sure: frozenset[int] = frozenset()
     sizes_wrong: frozenset[int] = frozenset()
     """Where a confirmed fault showed."""
+    sizes_in_doubt: frozenset[int] = frozenset()
     gross_errors: tuple[int, ...] = ()
     """With no fault confirmed, the size of each request whose answer no rounding explains."""
     failures: tuple[str, ...] = ()
     """Why some sizes could not be settled."""
+    unchecked: tuple[tuple[str, str], ...] = ()
+    """Which batches were left out, and why."""
+    too_busy: bool = False
+    """They were all the batches there are."""
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     measurements: tuple[Measurement, ...] = ()
@@ -53,6 +60,7 @@ class Ruling:
 
 _GRAVITY = (Verdict.HEALTHY, Verdict.INCONCLUSIVE, Verdict.SUSPECT, Verdict.BATCH_DIVERGENT, Verdict.WRONG)
 _ASK_FOR_SAMPLES = "give real `samples`"
+_TOO_BUSY = "it cannot be probed safely under its load, so check it at a quieter time or with `canary`"
 
 
 def decide(sweeps: Sequence[Sweep]) -> Ruling:
@@ -72,6 +80,8 @@ def _rule(sweep: Sweep) -> Ruling:
         return Ruling(Verdict.SUSPECT, at + doubt, sweep)
     if sweep.failures:
         return Ruling(Verdict.INCONCLUSIVE, at + sweep.failures[0], sweep)
+    if sweep.too_busy:
+        return Ruling(Verdict.INCONCLUSIVE, at + _TOO_BUSY, sweep, uninformative=True)
     if not sweep.outputs_vary:
         reason = (
             f"every sample gave much the same answer, as when a detector finds nothing in noise; {_ASK_FOR_SAMPLES}"
@@ -148,6 +158,8 @@ def _where(reading: Reading) -> str:
 def _yardstick(sweep: Sweep) -> str:
     if sweep.alone and sweep.referenced:
         return f"; {_at_base(sweep)} it is off by {_figure(sweep.alone.error)}"
+    if sweep.referenced:
+        return " against the reference" + NEVER_ALONE
     return f" against {_alone(sweep)}"
 
 

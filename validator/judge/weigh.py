@@ -62,6 +62,10 @@ def weigh(
     return gravest(readings)
 
 
+def is_fault(reading: Reading | None) -> bool:
+    return reading is not None and reading.grade is Grade.FAULT
+
+
 def gravest(readings: Iterable[Reading | None]) -> Reading | None:
     return max((reading for reading in readings if reading), key=lambda reading: reading.rank, default=None)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 POOL = 8
 """Distinct samples to start with, since a fault may touch only some."""
-_EVERY_SIZE_UP_TO = 8
+EVERY_SIZE_UP_TO = 8
 _REPEATS_ALONE = 4
 _MOST_INSTANCES = 8
 
@@ -31,7 +31,7 @@ def row_budget(limit: int) -> int:
 
 def swept_sizes(smallest: int, largest: int) -> list[int]:
     """Every small size, then the limit and the edges of kernels' tiles, as many as the row budget allows."""
-    sizes = {*range(1, _EVERY_SIZE_UP_TO + 1), smallest, largest}
+    sizes = {*range(1, EVERY_SIZE_UP_TO + 1), smallest, largest}
     powers = [2**exponent for exponent in range(3, largest.bit_length())]
     # The limit is sent twice more, and the rest of the allowance covers samples alone and twins.
     allowance = row_budget(largest) - 3 * largest - 110
@@ -57,7 +57,7 @@ def plan_sweep(sizes: Iterable[int], pool: int, instances: int, rng: np.random.G
         return plan
     plan = [_mixed(larger[-1], pool, rng), *plan, *(_mixed(larger[-1], pool, rng) for _ in range(repeats))]
     for size in larger:
-        if size <= _EVERY_SIZE_UP_TO:
+        if size <= EVERY_SIZE_UP_TO:
             plan.append(Batch((size % pool,) * size))
         if size < larger[-1]:
             plan.append(_mixed(size, pool, rng))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from validator.modelconfig.accelerator import Profile
 from validator.probe.layout import Layout
 
 _PROFILE = re.compile(r"dimension (\d+) to be between (\d+) and (\d+) but received")
@@ -29,9 +30,27 @@ def refuses_batch_size(message: str) -> bool:
     return profile is not None and profile[1] == "0"
 
 
+def is_crowded_out(message: str) -> bool:
+    return "maximum queue size" in message or "timeout expired" in message
+
+
 def is_crash(message: str) -> bool:
     """As opposed to a refusal of a shape that the model was never meant to take."""
     return _CRASH.search(message) is not None
+
+
+def within(profile: Profile, layout: Layout) -> tuple[InputConstraints, Layout]:
+    """Start from a profile that the config declares."""
+    rows = int(layout.inputs_have_rows)
+    bounds = {
+        (name, axis): ends
+        for name, (lowest, highest) in profile.items()
+        for axis, ends in enumerate(zip(lowest[rows:], highest[rows:], strict=True))
+    }
+    batches = [(lowest[0], highest[0]) for lowest, highest in profile.values() if rows]
+    smallest = max([layout.smallest, *(low for low, _ in batches)])
+    largest = min([layout.largest, *(high for _, high in batches)])
+    return InputConstraints(smallest, bounds), replace(layout, largest=largest)
 
 
 def learn(constraints: InputConstraints, message: str, layout: Layout) -> InputConstraints | None:

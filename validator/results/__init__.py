@@ -13,6 +13,9 @@ from validator.errors import ExitCode
 if TYPE_CHECKING:
     from validator.tensors import Tensors
 
+NEVER_ALONE = "; no single row could be run alone beside the clients, so it may be wrong at every size"
+"""Part of a provisional reason, until a check under the cap has settled it."""
+
 
 class Verdict(str, Enum):
     HEALTHY = "healthy"
@@ -109,6 +112,12 @@ class ModelResult:
     """The batch sizes at which a fault or a gross error was seen."""
     gross_errors: tuple[int, ...] = ()
     """For `suspect`, the size of each request whose answer no rounding could explain. They add up across checks."""
+    sizes_in_doubt: tuple[int, ...] = ()
+    """For `suspect`, the batch sizes with more error than rounding usually gives."""
+    unchecked: tuple[str, ...] = ()
+    """Short phrases for what this verdict does not cover."""
+    provisional: bool = False
+    """For `batch_divergent`: clients' requests hid whether it is right alone, which a check under the cap will show."""
 
     def remarking(self, sentence: str) -> ModelResult:
         return replace(self, reason=f"{self.reason.rstrip('.')}. {sentence}")

@@ -12,9 +12,9 @@ from validator.results import ModelResult, ReferenceInfo, Report, Verdict
 SCHEMA = 1
 _PLAIN = (
     "name", "version", "reason", "safe_batch_size", "max_batch_size", "engine_sha256", "next_step", "seed",
-    "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from",
+    "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from", "provisional",
 )  # fmt: skip
-_SIZES = ("sizes_confirmed", "sizes_wrong", "gross_errors")
+_SIZES = ("sizes_confirmed", "sizes_wrong", "sizes_in_doubt", "gross_errors")
 _ERRORS = ("batch_divergence", "batch_limit", "reference_divergence", "reference_limit")
 _INFINITY = sys.float_info.max
 """JSON has no infinity, and null would read as "not measured"."""
@@ -39,6 +39,7 @@ def result_json(result: ModelResult) -> dict[str, Any]:
         **{key: getattr(result, key) for key in _PLAIN},
         **{key: error if (error := getattr(result, key)) != math.inf else _INFINITY for key in _ERRORS},
         **{key: list(getattr(result, key)) for key in _SIZES},
+        "unchecked": list(result.unchecked),
         "engine_path": _text(result.engine_path),
         "reference": reference
         and {"source": reference.source, "provider": reference.provider, "onnx_path": _text(reference.onnx_path)},
@@ -53,6 +54,7 @@ def result_from_json(fields: Mapping[str, Any]) -> ModelResult:
     plain |= {key: tuple(map(operator.index, fields.get(key, ()))) for key in _SIZES}
     return ModelResult(
         verdict=Verdict(fields["verdict"]),
+        unchecked=tuple(map(str, fields.get("unchecked", ()))),
         engine_path=_path(fields.get("engine_path")),
         reference=ReferenceInfo(reference["source"], reference["provider"], _path(reference.get("onnx_path")))
         if reference

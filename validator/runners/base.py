@@ -1,20 +1,23 @@
-"""The one protocol that the probing loop knows."""
+"""The protocols that the probing loop knows."""
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from validator.results import ReferenceInfo
 from validator.tensors import Signature, Tensors
 
 
 class AsSent(Enum):
-    """Whether a request ran at its own batch size, rather than merged with others or not at all."""
+    """Whether a request ran at its own batch size. The value is its weight as evidence of that."""
 
-    SURE = "sure"
-    LIKELY = "likely"
-    UNKNOWN = "unknown"
-    CACHED = "cached"
+    SURE = 4
+    LIKELY = 2
+    """Unless a burst of clients slipped in between its fences, and another ran at its size."""
+    POSSIBLY = 1
+    """Something ran at its size, and something at a larger one."""
+    MERGED = 0
+    CACHED = -1
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,24 @@ class Reply:
     as_sent: AsSent = AsSent.SURE
     extra_rows: int = 0
     """Rows sent besides the request, to keep it from being merged."""
-    contended: bool = False
-    """Others use the model too. Statistics lag, so now and then their execution is taken for ours."""
+    clients: int = 0
+    """The largest batch that others' requests were seen to make by themselves. 0 if none could join ours."""
 
 
 class Runner(Protocol):
     def infer(self, inputs: Tensors) -> Reply:
         """Run one request, batch axis included. Raises `InferenceError` if it is refused or fails."""
+
+
+@runtime_checkable
+class SharedRunner(Runner, Protocol):
+    """A model that has other users. It raises `Unsafe` for a request that would cost them too much."""
+
+    holds_requests: bool
+    """Its batcher waits for company, so even a lone client is nearly always there to be joined."""
+
+    def infer_apart(self, inputs: Tensors) -> Reply:
+        """As `infer`, but at some cost it tries to keep the request out of the others' batches."""
 
 
 class Reference(Protocol):

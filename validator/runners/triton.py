@@ -4,87 +4,166 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from validator.errors import InferenceError, TritonError, TritonUnreachable
+from validator.errors import InferenceError, TritonError, TritonUnreachable, Unsafe
 from validator.modelconfig import ModelConfig
+from validator.modelconfig.queueing import queue_policy
+from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent, Reply
-from validator.runners.wire import decode, encode
-from validator.tensors import Tensors, is_float
+from validator.runners.clients import ClientMemory, Clients, Window
+from validator.runners.wire import decode, encode, salted
+from validator.tensors import VARIABLE, Tensors, least_bytes
 from validator.triton.server import Statistics, TritonServer
 
-_STATISTICS_LAG_SECONDS = 1.0
-"""The TensorRT backend counts an execution only after it has responded."""
-_SALTED_ELEMENTS = 32
+_LONGEST_LAG_SECONDS = 1.0
+_USUAL_LAG_SECONDS = 0.01
+"""A backend counts an execution only after it has responded."""
+_WATCH_SECONDS = 0.2
+_STARVED_SECONDS = 2.0
 
 
 class TritonRunner:
-    def __init__(self, server: TritonServer, config: ModelConfig, version: str, max_request_bytes: int) -> None:
+    def __init__(
+        self, server: TritonServer, config: ModelConfig, version: str, fence_bytes: int, memory: ClientMemory
+    ) -> None:
+        """`fence_bytes` is the most that a full batch, or its reply, may have if it is to serve as a fence."""
         self._server, self._name, self._version = server, config.name, version
-        self._limit = int(config.max_batch_size)
-        self._merges = self._limit > 1 and config.HasField("dynamic_batching")
+        self._limit, self._fence_bytes, self._memory = int(config.max_batch_size), fence_bytes, memory
+        self._policy = queue_policy(config)
         self._caches = bool(config.response_cache.enable)
         self._shape_tensors = {tensor.name for tensor in config.input if tensor.is_shape_tensor}
-        self._max_request_bytes = max_request_bytes
-        self._busy = False
-        self._rows_seen = 0
-        self._rows_if_alone: int | None = None
-        self._reloaded = False
-        # Never seeded: the cache outlives this process, so a repeated run must not repeat its bytes.
-        self._salt_rng = np.random.default_rng()
+        self._priority = self._policy.low_priority
+        outputs = signature_of(config).outputs
+        self._fixed_reply_bytes = None if any(VARIABLE in each.shape for each in outputs) else least_bytes(outputs)
+        self._reply_bytes: dict[object, int] = {}
+        self._rows_seen, self._reloaded = 0, False
+        self.holds_requests = self._policy.delay > 0
 
     def infer(self, inputs: Tensors) -> Reply:
-        size = next((len(rows) for name, rows in inputs.items() if self._limit and name not in self._shape_tensors), 1)
-        may_merge = self._merges and size < self._limit
-        with as_inference_errors():
-            if not (may_merge or self._caches):
-                self._busy = False
-                outputs = self._send(inputs)
-                self.was_reloaded()
-                self._count_own(size)
-                return Reply(outputs)
-            fenced = may_merge and self._busy and self._fence_fits(inputs, size)
-            before = self._statistics()
-            if self._rows_if_alone is None:
-                self._rows_if_alone = before.rows
-            outputs = self._send_fenced(inputs) if fenced else self._send(inputs)
-            as_sent = self._how_it_ran(before, size, fenced, may_merge)
-        self._busy = as_sent in (AsSent.LIKELY, AsSent.UNKNOWN)
-        extra_rows = 2 * self._limit if fenced else 0
-        self._count_own(size + extra_rows)
-        return Reply(outputs, as_sent, extra_rows, contended=may_merge and self._rows_seen > (self._rows_if_alone or 0))
+        return self._probe(inputs, apart=False)
+
+    def infer_apart(self, inputs: Tensors) -> Reply:
+        return self._probe(inputs, apart=True)
+
+    def has_clients_to_join(self) -> bool:
+        with suppress(InferenceError), as_inference_errors():
+            return self._policy.merges and self._watch(self._clients)
+        return False
 
     def was_reloaded(self) -> bool:
         """Whether the model's counters were reset since the first probe."""
         with suppress(InferenceError), as_inference_errors():
-            self._statistics()
+            self._clients.observe(self._statistics())
         return self._reloaded
 
-    def _count_own(self, rows: int) -> None:
-        if self._rows_if_alone is not None:
-            self._rows_if_alone += rows
+    @cached_property
+    def _clients(self) -> Clients:
+        policy, first = self._policy, self._statistics()
+        clients = Clients(policy, self._memory, first, time.monotonic())
+        if first.rows and (policy.delay or policy.timeout or policy.is_tight):
+            self._watch(clients)
+        return clients
 
-    def _send(self, inputs: Tensors) -> Tensors:
-        return decode(self._server.infer(encode(self._name, self._version, self._salted(inputs))))
+    def _watch(self, clients: Clients) -> bool:
+        """Where the very first probe could hurt clients, give them a moment to show."""
+        if not clients.largest_batch:
+            time.sleep(_WATCH_SECONDS + min(self._policy.delay, 1))
+            clients.observe(self._statistics())
+        return clients.largest_batch > 0
 
-    def _send_fenced(self, inputs: Tensors) -> Tensors:
+    def _probe(self, inputs: Tensors, apart: bool) -> Reply:
+        batched = [rows for name, rows in inputs.items() if self._limit and name not in self._shape_tensors]
+        size, shape = len(batched[0]) if batched else 1, tuple(rows.shape[1:] for rows in batched)
+        joinable = self._policy.merges and size < self._limit
+        with as_inference_errors():
+            clients, before = self._clients, self._statistics()
+            clients.observe(before)
+            if why := clients.why_unsafe(shape, size):
+                raise Unsafe(why)
+            fenced = apart and joinable and self._may_fence(inputs, size, shape)
+            fences = Counter({self._limit: 2 * fenced})
+            extra_rows = 2 * self._limit * fenced
+            try:
+                outputs = decode(self._send_fenced(inputs) if fenced else self._send(inputs))
+            except TritonError:
+                clients.count_own(extra_rows, failures=1 + 2 * fenced)
+                raise
+            clients.count_own(size + extra_rows)
+            self._reply_bytes[shape] = sum(values.nbytes for values in outputs.values()) // size
+            if not (self._policy.merges or self._caches):
+                return Reply(outputs)
+            window, ran_at = self._await_count(before, size, fences, joinable)
+        clients.observe(window.after, size * joinable, fences if joinable else Counter([size]))
+        clients.note_failures(size + extra_rows, time.monotonic())
+        if not ran_at and window.after.cache_hits > before.cache_hits:
+            return Reply(outputs, AsSent.CACHED, extra_rows)
+        if ran_at:
+            clients.note_pace(shape, size, window.seconds_per_row(min(ran_at)))
+        as_sent = _as_sent(size, ran_at, fences) if joinable else AsSent.SURE
+        return Reply(outputs, as_sent, extra_rows, clients.largest_batch if self._policy.merges else 0)
+
+    def _await_count(
+        self, before: Statistics, size: int, fences: Counter[int], joinable: bool
+    ) -> tuple[Window, set[int]]:
+        """The sizes at which the probe may have run. It cannot have been part of an execution smaller than itself."""
+        deadline = time.monotonic() + _LONGEST_LAG_SECONDS
+        # A client's execution of our size could pass for ours, unless a fence is known to have run after it.
+        may_mislead = joinable and not +fences and self._clients.largest_batch
+        while True:
+            window = Window(before, self._statistics())
+            ran_at = {ran for ran in window.executions - fences if ran >= size}
+            is_counted = ran_at and not fences - window.executions
+            if may_mislead and ran_at == {size}:
+                may_mislead = False
+                time.sleep(_USUAL_LAG_SECONDS)
+            elif is_counted or window.after.cache_hits > before.cache_hits or time.monotonic() > deadline:
+                return window, ran_at
+            else:
+                time.sleep(0.001)
+
+    def _send(self, inputs: Tensors) -> Any:
+        """Behind all clients where the model has priority levels, unless they leave no turn for the last level."""
+        request = self._request(inputs)
+        if self._priority:
+            request.parameters["priority"].int64_param = self._priority
+            try:
+                return self._server.infer(request, _STARVED_SECONDS if self._clients.largest_batch else None)
+            except TritonError as error:
+                if not (error.code == "DEADLINE_EXCEEDED" or "timeout expired" in error.detail):
+                    raise
+            self._priority = 0
+            self._clients.count_own(failures=1)
+            request = self._request(inputs)
+        return self._server.infer(request)
+
+    def _send_fenced(self, inputs: Tensors) -> Any:
         """Between two requests of exactly the limit, which nothing can join, a probe has no neighbour to merge with."""
         full = {
             name: rows if name in self._shape_tensors else np.resize(rows, (self._limit, *rows.shape[1:]))
             for name, rows in inputs.items()
         }
-        requests = [
-            encode(self._name, self._version, self._salted(tensors), label)
-            for label, tensors in (("before", full), ("probe", inputs), ("after", full))
-        ]
-        answers = [decode(response) for response in self._server.infer_in_order(requests) if response.id == "probe"]
+        requests = [self._request(full, "before"), self._request(inputs, "probe"), self._request(full, "after")]
+        # Only a stream keeps their order for certain, but on a stream Triton fails every cache miss.
+        send = self._server.infer_together if self._caches else self._server.infer_in_order
+        answers = [response for response in send(requests) if response.id == "probe"]
         if not answers:
             raise InferenceError("Triton ended the stream without answering")
         return answers[0]
 
-    def _fence_fits(self, inputs: Tensors, size: int) -> bool:
-        return sum(rows.nbytes for rows in inputs.values()) / size * self._limit <= self._max_request_bytes
+    def _may_fence(self, inputs: Tensors, size: int, shape: object) -> bool:
+        reply_bytes = self._reply_bytes.get(shape, self._fixed_reply_bytes)
+        if reply_bytes is None or not self._clients.largest_batch:
+            return False
+        row_bytes = max(reply_bytes, sum(rows.nbytes for rows in inputs.values()) // size)
+        is_safe = not self._clients.why_unsafe(shape, size + 2 * self._limit, requests=3)
+        return is_safe and row_bytes * self._limit <= self._fence_bytes
+
+    def _request(self, inputs: Tensors, label: str = "") -> Any:
+        return encode(self._name, self._version, salted(inputs) if self._caches else inputs, label)
 
     def _statistics(self) -> Statistics:
         statistics = self._server.statistics(self._name, self._version)[0]
@@ -92,35 +171,13 @@ class TritonRunner:
         self._rows_seen = statistics.rows
         return statistics
 
-    def _how_it_ran(self, before: Statistics, size: int, fenced: bool, may_merge: bool) -> AsSent:
-        deadline = time.monotonic() + _STATISTICS_LAG_SECONDS
-        while True:
-            after = self._statistics()
-            executed = Counter(after.executions_by_size) - Counter(before.executions_by_size)
-            executed -= Counter({self._limit: 2 * fenced})
-            # A probe cannot have been part of an execution smaller than itself.
-            possible = {ran for ran in executed if ran >= size}
-            if possible or after.cache_hits > before.cache_hits or time.monotonic() > deadline:
-                break
-            time.sleep(0.002)
-        if not possible and after.cache_hits > before.cache_hits:
-            return AsSent.CACHED
-        if possible == {size} or not may_merge:
-            return AsSent.SURE
-        return AsSent.LIKELY if fenced and size in possible else AsSent.UNKNOWN
 
-    def _salted(self, inputs: Tensors) -> Tensors:
-        """The cache's key is the input bytes, so flip the last bit of a few floats. Whole numbers may be labels."""
-        floats = [name for name, values in inputs.items() if is_float(values.dtype) and values.size]
-        if not (self._caches and floats):
-            return inputs
-        name = max(floats, key=lambda name: inputs[name].size)
-        values = inputs[name].copy().reshape(-1)
-        chosen = self._salt_rng.integers(0, values.size, _SALTED_ELEMENTS)
-        chosen = chosen[values[chosen] != np.round(values[chosen])]
-        bits = values.view(f"uint{8 * values.itemsize}")
-        bits[chosen] ^= self._salt_rng.integers(0, 2 if values.itemsize == 2 else 64, len(chosen), bits.dtype)
-        return {**inputs, name: values.reshape(inputs[name].shape)}
+def _as_sent(size: int, ran_at: set[int], fences: Counter[int]) -> AsSent:
+    if size not in ran_at:
+        return AsSent.MERGED
+    if len(ran_at) == 1:
+        return AsSent.SURE
+    return AsSent.LIKELY if ran_at == {size, *+fences} else AsSent.POSSIBLY
 
 
 @contextmanager

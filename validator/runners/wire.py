@@ -6,7 +6,9 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from validator.errors import InferenceError
-from validator.tensors import DTYPES, TRITON_NAMES, Tensors
+from validator.tensors import DTYPES, TRITON_NAMES, Tensors, is_float
+
+_SALTED_ELEMENTS = 32
 
 
 def encode(name: str, version: str, inputs: Tensors, request_id: str = "") -> Any:
@@ -28,3 +30,18 @@ def decode(response: Any) -> Tensors:
         }
     except ValueError as error:
         raise InferenceError(f"the reply's bytes do not match its shapes: {error}") from None
+
+
+def salted(inputs: Tensors) -> Tensors:
+    """The response cache's key is the input bytes, so flip the last bit of a few fractions."""
+    floats = [name for name, values in inputs.items() if is_float(values.dtype) and values.size]
+    if not floats:
+        return inputs
+    # Never seeded: the cache outlives this process, so a repeated run must not repeat its bytes.
+    rng, name = np.random.default_rng(), max(floats, key=lambda name: inputs[name].size)
+    values = inputs[name].copy().reshape(-1)
+    chosen = rng.integers(0, values.size, _SALTED_ELEMENTS)
+    chosen = chosen[values[chosen] != np.round(values[chosen])]  # Whole numbers may be labels.
+    bits = values.view(f"uint{8 * values.itemsize}")
+    bits[chosen] ^= rng.integers(0, 2 if values.itemsize == 2 else 64, len(chosen), bits.dtype)
+    return {**inputs, name: values.reshape(inputs[name].shape)}

@@ -10,7 +10,7 @@ from validator.quarantine.rules import findings as rules
 from validator.quarantine.state.record import Finding, State
 from validator.quarantine.state.status import belonging_to
 from validator.quarantine.state.store import LockedState
-from validator.results import ModelResult
+from validator.results import ModelResult, Verdict
 from validator.service.history import without_arrays
 from validator.service.loads import LoadTracker
 from validator.settings import Settings
@@ -69,6 +69,15 @@ class FindingLog:
         """The seed of the probes that failed, where a right answer to them would count."""
         known = rules.finding_about(self.of(name), engine)
         return known.result.seed if known and rules.may_be_acquitted(known, self._judged_by(name)) else None
+
+    def is_wrong_within_limit(self, name: str, engine: ModelResult) -> bool:
+        """Whether this very engine is served with batches that are known wrong, and no check could clear them."""
+        known = rules.finding_about(self.of(name), engine)
+        if not known or known.result.verdict is not Verdict.BATCH_DIVERGENT:
+            return False
+        is_same = (known.result.engine_sha256 and engine.engine_sha256) or not self._was_reloaded(known, engine.version)
+        is_uncapped = 0 < (known.result.safe_batch_size or 0) < (engine.max_batch_size or 0)
+        return bool(is_same) and is_uncapped and not rules.may_be_acquitted(known, self._judged_by(name))
 
     def engine_still_served(self, fresh: ModelResult) -> str | None:
         """The hash of a faulty engine that Triton has not unloaded, though its fix was on disk when we started."""

@@ -9,6 +9,7 @@ from validator.probe.batches import row_budget, unswept_sizes
 from validator.probe.values import is_structural
 from validator.results import ModelResult, Verdict
 from validator.runners.cached import AnswerCache
+from validator.runners.clients import ClientMemory
 from validator.service.loads import Engine
 from validator.tensors import is_float
 
@@ -37,6 +38,12 @@ class History:
         self.answers = AnswerCache()
         self._seed: int | None = None
         """The seed that `answers` are for."""
+        self._clients: tuple[int | None, ClientMemory] = None, ClientMemory()
+
+    def clients_of(self, engine: Engine) -> ClientMemory:
+        if self._clients[0] != engine.load:
+            self._clients = engine.load, ClientMemory()
+        return self._clients[1]
 
     def choose_seed(self, engine: Engine, given: int | None, room: int) -> int:
         """The last seed again, if that spares running the reference. Otherwise fresh inputs, which find more."""

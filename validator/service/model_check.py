@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from validator.catalog.references import reference_file
 from validator.catalog.served import ServedModel
@@ -12,7 +14,6 @@ from validator.check import check_model, progress_lines
 from validator.examine import CheckOptions, ProbeEvent
 from validator.quarantine.rules.findings import sizes_seen_wrong
 from validator.results import ModelResult, Verdict
-from validator.runners.cached import AnswerCache
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.evidence import finding, keep_evidence
@@ -101,20 +102,21 @@ class ModelCheck:
         blank = ModelResult(name, version, Verdict.INCONCLUSIVE, "", max_batch_size=limit, engine_sha256=engine.sha256)
         started = time.time()
         with self._errors.shield(task := f"check {name} version {version}"):
-            return self._check_served(engine, self._controller.findings.seed_to_repeat(name, blank))
+            return self._check_served(engine, blank)
         return replace(
             blank, reason=self._errors.cause(task), errored=True, started_at=started, finished_at=time.time()
         )
 
-    def _check_served(self, engine: Engine, seed: int | None) -> ModelResult:
+    def _check_served(self, engine: Engine, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
-        history = self._histories[engine.model.version]
-        given = self._settings.seed if seed is None else seed
+        history, findings = self._histories[engine.model.version], self._controller.findings
+        given = self._settings.seed if (seed := findings.seed_to_repeat(self._name, blank)) is None else seed
         extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self._routine)
-        seed = history.choose_seed(engine, given, self._room_for(history))
-        result = self._check(engine.model, seed, extra_sizes, cache=history.answers)
+        known_wrong, clients = findings.is_wrong_within_limit(self._name, blank), history.clients_of(engine)
+        check = partial(self._check, engine.model, extra_sizes, clients=clients, known_wrong=known_wrong)
+        result = check(history.choose_seed(engine, given, self._room_for(history)), cache=history.answers)
         if result.reference and result.verdict is not Verdict.HEALTHY and self._has_newer_source(engine):
-            result = self._check(engine.model, given, extra_sizes, use_reference=False).remarking(
+            result = check(given, use_reference=False).remarking(
                 "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
             )
         if earlier := self._controller.findings.engine_still_served(result):
@@ -126,18 +128,12 @@ class ModelCheck:
         return replace(result, reason=reason, engine_sha256=engine.sha256, engine_path=None)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:
-        result = self._check(copy, self._settings.seed, ())
+        result = self._check(copy, (), self._settings.seed)
         self._histories[copy.version].count_check(result)
         return result
 
-    def _check(
-        self,
-        model: ServedModel,
-        seed: int | None,
-        extra_sizes: tuple[int, ...],
-        use_reference: bool = True,
-        cache: AnswerCache | None = None,
-    ) -> ModelResult:
+    def _check(self, model: ServedModel, extra_sizes: tuple[int, ...], seed: int | None, **how: Any) -> ModelResult:
+        """`how` goes to `check_model`."""
         settings = self._settings.model_copy(update={"seed": seed})
         history, counted, mention = self._histories[model.version], 0, progress_lines(log.info)
 
@@ -150,11 +146,10 @@ class ModelCheck:
             self._require_current()
             self._pause(step.seconds * (1 / settings.probe_duty - 1))
 
-        once_wrong = sizes_seen_wrong(each.result for each in self._controller.findings.of(self._name))
-        options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(once_wrong))
-        return check_model(
-            self._server, settings, model, options, as_name=self._name, use_reference=use_reference, cache=cache
-        )
+        known = [each.result for each in self._controller.findings.of(self._name)]
+        caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent == "cap"
+        options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
+        return check_model(self._server, settings, model, options, as_name=self._name, **how)
 
     def _room_for(self, history: History) -> int:
         """No served model loses its answers to another: checks go round, so evicting the oldest would never hit."""

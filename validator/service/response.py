@@ -46,6 +46,8 @@ class Response:
             locked.drop(record)
         elif record and wanted == "release":
             self._release(record, "the engine now served is right at full size")
+        elif record and wanted == "undo":
+            self._release(record, "the engine is wrong under the cap too, so the cap only refuses clients")
         elif record and record.held:
             self._keep(policy.blaming(record, standing, trial_over))
 

@@ -85,6 +85,8 @@ class ModelSettings(Section):
     precision: Annotated[Precision | None, AnyCase] = None
     batch_axis: bool = True
     """For `max_batch_size: 0`: false if the leading dimension is not a batch."""
+    allow_rebuild: bool = False
+    """For ONNX Runtime's TensorRT accelerator: probe it though it has no profile, and so rebuilds while serving."""
     shapes: Mapping[str, Shapes] = {}
     inputs: Mapping[str, InputSettings] = {}
     outputs: Mapping[str, OutputSettings] = {}

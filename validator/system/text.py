@@ -1,6 +1,15 @@
 """Text that is safe to show."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 
 def printable(text: str) -> str:
     """Names come from other people's files. Control characters move a cursor, and XML cannot hold them at all."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "2 to 7, 9"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda n: n[1] - n[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)

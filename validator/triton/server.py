@@ -50,8 +50,15 @@ class Statistics:
     version: str
     rows: int
     executions_by_size: Mapping[int, int]
+    seconds_by_size: Mapping[int, float]
     cache_hits: int
-    compute_seconds: float
+    requests: int
+    failures: int
+    """Timeouts and a backend's errors. A request that meets a full queue is counted nowhere."""
+
+    @property
+    def compute_seconds(self) -> float:
+        return sum(self.seconds_by_size.values())
 
 
 class TritonServer:
@@ -95,11 +102,13 @@ class TritonServer:
                 version=model.version,
                 rows=model.inference_count,
                 executions_by_size={batch.batch_size: batch.compute_infer.count for batch in model.batch_stats},
+                seconds_by_size={
+                    batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) / 1e9
+                    for batch in model.batch_stats
+                },
                 cache_hits=model.inference_stats.cache_hit.count,
-                compute_seconds=sum(
-                    b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in model.batch_stats
-                )
-                / 1e9,
+                requests=model.inference_stats.success.count + model.inference_stats.fail.count,
+                failures=model.inference_stats.fail.count,
             )
             for model in reply.model_stats
         ]
@@ -128,8 +137,15 @@ class TritonServer:
             return False
         return True
 
-    def infer(self, request: Any) -> Any:
-        return self._call("ModelInfer", request)
+    def infer(self, request: Any, timeout: float | None = None) -> Any:
+        return self._call("ModelInfer", request, timeout)
+
+    def infer_together(self, requests: Sequence[Any]) -> Iterator[Any]:
+        """Separate calls, so small requests mostly reach the scheduler in this order."""
+        timeout = self._settings.timeout * len(requests)
+        with self._explained(timeout):
+            calls = [self._stub.ModelInfer.future(each, timeout=timeout, metadata=self._headers) for each in requests]
+            yield from (call.result() for call in calls)
 
     def infer_in_order(self, requests: Sequence[Any]) -> Iterator[Any]:
         """One stream, so the requests reach the scheduler in this order. Replies come in any order."""

@@ -17,12 +17,12 @@ from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.measures import with_measure
 from validator.quarantine.state.store import LockedState
 from validator.runners.wire import decode, encode
+from validator.system.memory import request_byte_limit
 from validator.tensors import Tensors, is_float
 
 _PREFIX = "triton-validator-copy-"
 _LENGTHS = (1, 16, 64, 224, 512)
 """Tried for each variable dimension, until the engine takes one."""
-_LARGEST_REQUEST_BYTES = 2**28
 _ALIKE = 1e-3
 _GARBAGE = 0.1
 
@@ -57,25 +57,25 @@ def private_copy(
         locked.put(locked.saved(record).with_applied(private_copy=""))
 
 
-def require_same_engine(locked: LockedState, triton: TritonControl, change: Change, model: str) -> None:
+def require_same_engine(locked: LockedState, triton: TritonControl, change: Change, model: str, max_bytes: int) -> None:
     """No call tells a model that was loaded with files of its own from one that was only given a config."""
     served = change.seen.served[model]
     for version in served.versions:
         with private_copy(locked, triton, change, model, served.config, version) as name:
-            is_same = _answers_alike(triton, served.config, version, name)
+            is_same = _answers_alike(triton, served.config, version, name, request_byte_limit(max_bytes))
         if is_same is None:
             raise Rejected(f"{model} is not served as its files say, and no request showed that it has their engine")
         if not is_same:
             raise OtherEngine(model)
 
 
-def _answers_alike(triton: TritonControl, config: ModelConfig, version: str, copy: str) -> bool | None:
+def _answers_alike(triton: TritonControl, config: ModelConfig, version: str, copy: str, max_bytes: int) -> bool | None:
     """In a full batch, which no client's request can join. None if no request was answered."""
 
     def ask(name: str, inputs: Tensors) -> Tensors:
         return decode(triton.server.infer(encode(name, version, inputs)))
 
-    for batch in _requests(config):
+    for batch in _requests(config, max_bytes):
         try:
             in_batch = ask(copy, batch)
             if _distance(in_batch, ask(config.name, batch)) <= _ALIKE:
@@ -97,15 +97,20 @@ def _last_row(tensors: Tensors) -> Tensors:
     return {name: values[-1:] for name, values in tensors.items()}
 
 
-def _requests(config: ModelConfig) -> Iterator[Tensors]:
+def _requests(config: ModelConfig, max_bytes: int) -> Iterator[Tensors]:
     rng, batch = np.random.default_rng(), (config.max_batch_size,) if config.max_batch_size else ()
-    specs = [spec for spec in signature_of(config).inputs if not spec.optional]
+    signature = signature_of(config)
+    specs = [spec for spec in signature.inputs if not spec.optional]
     for length in _LENGTHS:
-        shapes = {spec: (*batch, *(length if each < 0 else each for each in spec.shape)) for spec in specs}
-        if sum(np.prod(shape, dtype=float) * 8 for shape in shapes.values()) <= _LARGEST_REQUEST_BYTES:
+        shapes = {
+            spec: (*batch, *(length if each < 0 else each for each in spec.shape))
+            for spec in (*specs, *signature.outputs)
+        }
+        sides = (sum(math.prod(shapes[s]) * s.dtype.itemsize for s in side) for side in (specs, signature.outputs))
+        if max(sides) <= max_bytes:
             yield {
-                spec.name: (rng.random(shape) if is_float(spec.dtype) else np.ones(shape)).astype(spec.dtype)
-                for spec, shape in shapes.items()
+                spec.name: (rng.random if is_float(spec.dtype) else np.ones)(shapes[spec]).astype(spec.dtype)
+                for spec in specs
             }
 
 

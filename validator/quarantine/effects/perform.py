@@ -59,7 +59,7 @@ def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: 
             locked.put(record.with_applied(private_copy=""))
         case do.CompareEngines():
             with _undoable(locked, record):
-                copies.require_same_engine(locked, triton, change, name)
+                copies.require_same_engine(locked, triton, change, name, change.settings.max_request_bytes)
         case do.Hold():
             locked.audit(record.model, f"hold {name}", "loading its ensemble would otherwise deploy it from disk")
             with _undoable(locked, record):

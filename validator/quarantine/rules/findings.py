@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from validator.quarantine.state.record import Finding
-from validator.results import ModelResult, Verdict
+from validator.results import NEVER_ALONE, ModelResult, Verdict
 
 _ACQUITTALS = 3
 """Right answers in a row to the probes that failed, after which a mended reference or setting is believed."""
@@ -63,6 +63,7 @@ def weighed(known: Finding | None, sighting: Finding, reloaded: bool) -> Finding
     if known is None:
         return replace(sighting, result=_added_up(fresh)) if is_trouble(fresh) else None
     known = replace(known, key=sighting.key, current=True, result=replace(known.result, version=fresh.version))
+    known = replace(known, result=_after_check_under_cap(known.result, fresh))
     if is_trouble(fresh):
         result, beneath = _layered(known, fresh)
         unchanged = (_substance(result), _substance(beneath)) == (_substance(known.result), _substance(known.beneath))
@@ -86,7 +87,7 @@ def standing(known: Finding | None, fresh: ModelResult) -> ModelResult:
         return fresh
     stored = known.result
     if (fresh.verdict, fresh.safe_batch_size) == (stored.verdict, stored.safe_batch_size) and not stored.gross_errors:
-        return replace(fresh, sizes_wrong=stored.sizes_wrong)
+        return replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional)
     own = ("version", "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from")
     return replace(stored, **{key: getattr(fresh, key) for key in own})
 
@@ -110,13 +111,29 @@ def _answers(fresh: ModelResult, known: ModelResult) -> bool:
     return fresh.verdict is Verdict.HEALTHY and reached and compared
 
 
+def _after_check_under_cap(known: ModelResult, fresh: ModelResult) -> ModelResult:
+    """A size in doubt lowers the cap, and any answer short of `wrong` ends its time as an experiment."""
+    safe = known.safe_batch_size
+    if known.verdict is not Verdict.BATCH_DIVERGENT or not safe or fresh.verdict is Verdict.WRONG:
+        return known
+    if (doubted := min(fresh.sizes_in_doubt, default=safe + 1)) <= safe:
+        known = replace(known.remarking(f"Batch {doubted} has since come into doubt"), safe_batch_size=doubted - 1)
+    if known.provisional and fresh.sizes_confirmed and not fresh.errored and (fresh.max_batch_size or 0) <= safe:
+        known = replace(known, provisional=False, reason=known.reason.replace(NEVER_ALONE, ""))
+    return known
+
+
 def _layered(known: Finding, fresh: ModelResult) -> tuple[ModelResult, ModelResult | None]:
     """The verdict that stands, and the one beneath it."""
     was_wrong = known.result.verdict is Verdict.WRONG
     if fresh.verdict is Verdict.WRONG:
-        return (_merged(known.result, fresh), known.beneath) if was_wrong else (fresh, known.result)
+        if was_wrong:
+            return _merged(known.result, fresh), known.beneath
+        return fresh, None if known.result.provisional else known.result
     if not was_wrong:
         return _merged(known.result, fresh), None
+    if fresh.provisional:  # It is the question that the verdict `wrong` has answered.
+        return known.result, known.beneath
     in_batches = _merged(known.beneath or replace(fresh, gross_errors=()), fresh)
     right_alone = fresh.verdict.faulty and (fresh.reference or not known.result.reference)
     return (in_batches, None) if right_alone and not known.result.gross_errors else (known.result, in_batches)
@@ -129,7 +146,8 @@ def _merged(known: ModelResult, fresh: ModelResult) -> ModelResult:
     counts = Counter((*known.gross_errors, *fresh.gross_errors))
     gross = sorted(size for size, count in counts.items() for _ in range(min(count, _GROSS_ERRORS)))
     sizes = sorted(sizes_seen_wrong([known, fresh]))
-    return _added_up(replace(worst, sizes_wrong=tuple(sizes), gross_errors=tuple(gross)))
+    provisional = worst.provisional and not (both_divergent and known.provisional != fresh.provisional)
+    return _added_up(replace(worst, sizes_wrong=tuple(sizes), gross_errors=tuple(gross), provisional=provisional))
 
 
 def _added_up(result: ModelResult) -> ModelResult:
@@ -138,7 +156,7 @@ def _added_up(result: ModelResult) -> ModelResult:
         return result
     if alone >= _GROSS_ERRORS:
         reason = f"{alone} single rows came back as garbage, now and then; no cap cures that"
-        return replace(result, verdict=Verdict.WRONG, safe_batch_size=None, reason=reason)
+        return replace(result, verdict=Verdict.WRONG, safe_batch_size=None, reason=reason, provisional=False)
     if result.verdict is Verdict.BATCH_DIVERGENT:
         # An engine that is known faulty gets no benefit of the doubt at the sizes that were thought safe.
         is_unsafe = any(size <= (result.safe_batch_size or 0) for size in batched)
@@ -155,4 +173,4 @@ def _substance(result: ModelResult | None) -> object:
     if result is None:
         return None
     sizes = sizes_seen_wrong([result])
-    return result.verdict, result.safe_batch_size, sizes, result.gross_errors, result.engine_sha256
+    return result.verdict, result.safe_batch_size, sizes, result.gross_errors, result.engine_sha256, result.provisional

@@ -19,7 +19,7 @@ def desired(
     standing: Sequence[ModelResult],
     settings: ModelSettings,
     was_faulty: bool,
-) -> Measure | Literal["keep", "release", "drop"]:
+) -> Measure | Literal["keep", "release", "undo", "drop"]:
     """`standing` has a verdict for every served version. `was_faulty` says that one was known before this check."""
     proven = all(map(is_proof, standing)) and ran_at_full_size(record, standing)
     if record and record.desired.phase == "forced":
@@ -34,6 +34,8 @@ def desired(
         if is_new or not record.desired.by_hand:
             return "release"
     wanted, current = measure_for(standing, settings), record.measure if record else None
+    if record and record.held and record.desired.provisional and not (record.desired.by_hand or wanted):
+        return "undo" if any(result.verdict is Verdict.WRONG for result in standing) else "keep"
     return wanted if wanted and goes_further(wanted, current) else "keep"
 
 
@@ -91,7 +93,8 @@ def wanting_for(
 ) -> Quarantine:
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
     asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.reason}", now)
-    return blaming(asked, standing)
+    is_experiment = wanted.action == "cap" and (record is None or not record.held or record.desired.provisional)
+    return blaming(asked.with_desired(provisional=is_experiment), standing)
 
 
 def blaming(record: Quarantine, standing: Sequence[ModelResult], trial_over: bool = False) -> Quarantine:
@@ -100,6 +103,8 @@ def blaming(record: Quarantine, standing: Sequence[ModelResult], trial_over: boo
     blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(each))]
     if blamed and record.status.on_trial and ran_at_full_size(record, standing):
         record = record.with_status(effect="served")  # So that putting it back counts as a revert.
+    if record.desired.provisional and not any(result.provisional for result in standing):
+        record = record.with_desired(provisional=False)
     return about(record, (result.engine_sha256 for result in blamed))
 
 

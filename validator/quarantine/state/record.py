@@ -62,6 +62,8 @@ class Desired:
     reason: str
     since: float
     by_hand: bool = False
+    provisional: bool = False
+    """The cap is an experiment, and is undone if the engine proves wrong under it too."""
     phase: Phase = "held"
     """A `released` record goes once Triton serves the release. A `forced` one stays, to keep it released."""
     engines: tuple[str, ...] = ()

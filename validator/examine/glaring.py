@@ -1,0 +1,31 @@
+"""Tell early, by requests that no client can join, whether full batches are garbage."""
+
+from validator.errors import InferenceError
+from validator.examine.pool import Pool
+from validator.judge.limits import is_gross, reference_limit
+from validator.judge.outputs import compare
+from validator.judge.recognise import choose_rules
+from validator.judge.weigh import WITNESSES
+from validator.probe.batches import covering
+
+
+def has_glaring_fault(pool: Pool) -> bool:
+    """Every one of a few samples has an error that no rounding explains. More samples would then only cost time."""
+    entries, settings, spoiled = pool.entries, pool.settings, set()
+    if len(entries) < WITNESSES or pool.largest == pool.layout.smallest:
+        return False
+    rules = choose_rules([entry.alone for entry in entries], [entry.reference for entry in entries], settings)
+    for batch in covering(pool.largest, range(len(entries)), at_least=1):
+        try:
+            answer = pool.prober.send(pool.layout, [entries[sample].inputs for sample in batch.samples])
+        except InferenceError:
+            return False
+        for sample, outputs in zip(batch.samples, answer.rows, strict=True):
+            if sample not in spoiled:
+                errors = compare(rules, outputs, {**entries[sample].alone, **entries[sample].reference}).errors
+                if any(is_gross(key, error, reference_limit(key, settings)) for key, error in errors.items()):
+                    spoiled.add(sample)
+        if not spoiled:
+            return False
+        pool.prober.blame(answer)
+    return len(spoiled) == len(entries)

@@ -1,0 +1,144 @@
+"""Send batches of one shape, and file each answer under the size that it ran at."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from validator.errors import InferenceError, SampleError, Unsafe
+from validator.examine.measurements import Measured, Measurements
+from validator.examine.pool import Pool
+from validator.examine.prober import Answer, OnlyCached, one_ran_as_sent
+from validator.judge.weigh import Row
+from validator.probe.batches import POOL, Batch
+from validator.probe.constraints import refuses_batch_size
+from validator.runners.base import AsSent
+from validator.tensors import Tensors
+
+_LARGEST_POOL = 4 * POOL
+_ALWAYS_MERGED = "Triton merged our probes with clients' requests"
+
+
+class Trials:
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.base = pool, pool.layout.smallest
+        self.measurements = Measurements(pool.entries, self.base, pool.settings)
+        self.failures: dict[int, str] = {}
+        self.refused: set[int] = set()
+        self.unchecked: dict[int, str] = {}
+        """Why the load left a size without an answer."""
+        self.ran_as_sent: set[int] = set()
+        """Sizes that surely or very likely did."""
+        self.last_failed: dict[int, tuple[Measured, Answer]] = {}
+        self.fresh: Sequence[int] = ()
+        if not self.measurements.keys:
+            raise SampleError("there was nothing to compare: every output is ignored or is text")
+        self._admit(self.samples)
+
+    @property
+    def samples(self) -> range:
+        return range(len(self.pool.entries))
+
+    @property
+    def is_shared(self) -> bool:
+        return self.pool.prober.clients > 0
+
+    def grow(self) -> bool:
+        try:
+            added = self.pool.grow(POOL) if len(self.samples) < _LARGEST_POOL else range(0)
+        except Unsafe:
+            added = range(0)
+        self._admit(added)
+        self.fresh = self.samples[-POOL:]
+        return bool(added)
+
+    def send(self, batch: Batch, patience: int = 1) -> Sequence[Row]:
+        """No rows if it cannot be said to have run as sent. It gives up after `patience` right but merged answers."""
+        if batch.size in self.failures or batch.size in self.refused:
+            return ()
+        for _ in range(2):
+            try:
+                return self._settle(batch, patience)
+            except Unsafe as error:
+                self._leave_unchecked(batch.size, str(error))
+                return ()
+            except OnlyCached as error:
+                if batch.size == self.base or self.measurements.by_size[batch.size] or batch.kind == "twin":
+                    return ()
+                failure = str(error)
+            except InferenceError as error:
+                if refuses_batch_size(str(error)):
+                    self.refused.add(batch.size)
+                    return ()
+                failure = f"batch {batch.size} failed: {error}"
+        self.failures[batch.size] = failure
+        return ()
+
+    def send_to_merge(self, batch: Batch) -> Measured | None:
+        """With no fence, so that the batcher may join it to clients' requests."""
+        try:
+            answer = self.pool.prober.send(self.pool.layout, self._inputs(batch))
+        except InferenceError:
+            return None
+        self.measurements.merged.append(measured := self.measurements.measure(batch, answer))
+        return measured
+
+    def _settle(self, batch: Batch, patience: int) -> Sequence[Row]:
+        """A right answer counts if it may have run as sent, and a wrong one only once it has."""
+        measurements, prober, wrong = self.measurements, self.pool.prober, []
+        for answer in prober.tries(self.pool.layout, self._inputs(batch)):
+            measured = measurements.measure(batch, answer)
+            if measurements.is_over_limit(measured):
+                prober.blame(answer)
+                wrong.append(answer)
+                if one_ran_as_sent(wrong):
+                    return self._file(replace(measured, sure=True, may_be_padded=False), answer)
+            elif answer.weight:
+                prober.clear(answer)
+                return self._file(measured, answer)
+            else:
+                patience -= 1
+            measurements.merged.append(measured)
+            if not patience:
+                break
+        self._leave_unchecked(batch.size, _ALWAYS_MERGED)
+        return ()
+
+    def _file(self, measured: Measured, answer: Answer) -> Sequence[Row]:
+        measurements, size = self.measurements, measured.batch.size
+        used = [self.pool.entries[sample] for sample in measured.batch.samples]
+        looks_wrong = measurements.calls_for_a_look(measured.rows)
+        if size == self.base and looks_wrong and not (measured.sure and all(e.sure or e.reference for e in used)):
+            # A merged probe must not make a batch fault look like one that no cap cures.
+            measurements.merged.append(replace(measured, sure=False))
+            return ()
+        measurements.add(measured)
+        self.unchecked.pop(size, None)
+        if answer.weight >= AsSent.LIKELY.value:
+            self.ran_as_sent.add(size)
+        if looks_wrong:
+            smallest = min(self.last_failed, default=size)
+            self.last_failed = {smallest: self.last_failed[smallest]} if smallest < size else {}
+            self.last_failed[size] = measured, answer
+        return measured.rows
+
+    def _leave_unchecked(self, size: int, why: str) -> None:
+        is_known_alone = size == self.base and any(entry.sure for entry in self.pool.entries)
+        if not (self.measurements.by_size[size] or is_known_alone):
+            self.unchecked[size] = why
+
+    def _inputs(self, batch: Batch) -> list[Tensors]:
+        return [self.pool.entries[sample].inputs for sample in batch.samples]
+
+    def _admit(self, samples: range) -> None:
+        """A wrong answer that never surely ran alone counts as merged, and the reference stands in for it."""
+        measurements, entries = self.measurements, self.pool.entries
+        for sample in samples:
+            entry, alone = entries[sample], Batch((sample,) * self.base)
+            corrected = replace(entry, alone={**entry.alone, **entry.reference})
+            is_curable = not entry.sure and not measurements.is_wrong_alone(sample, corrected)
+            merged = list(entry.passed_over)
+            if is_curable and measurements.is_wrong_alone(sample, entry):
+                merged.append(Answer([entry.alone] * self.base, entry.request, AsSent.MERGED))
+                entry = corrected
+            entries[sample] = replace(entry, passed_over=())  # Outputs can be large.
+            measurements.add_alone(sample, entries[sample], counts=entry is not corrected)
+            measurements.merged += (replace(measurements.measure(alone, each), sure=False) for each in merged)

@@ -1,0 +1,103 @@
+"""What Triton's statistics show of a model's other users, and how large a probe they can bear. Sends nothing."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from validator.modelconfig.queueing import QueuePolicy
+from validator.triton.server import Statistics
+
+_SHARE_OF_TIMEOUT = 0.5
+"""The rest is for the wait that clients have anyway."""
+_USUAL_FAILURES_TIMES = 3
+_BACK_OFF_SECONDS = 6 * 3600
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a model executed between two readings of its statistics."""
+
+    before: Statistics
+    after: Statistics
+
+    @property
+    def executions(self) -> Counter[int]:
+        return Counter(self.after.executions_by_size) - Counter(self.before.executions_by_size)
+
+    def seconds_per_row(self, size: int) -> float:
+        seconds = self.after.seconds_by_size[size] - self.before.seconds_by_size.get(size, 0.0)
+        return seconds / self.executions[size] / size
+
+
+@dataclass
+class ClientMemory:
+    """What one check of a load leaves for the next."""
+
+    last: Statistics | None = None
+    harmful_rows: float = math.inf
+    """Clients failed while this many rows of ours ran."""
+    harmful_until: float = 0.0
+
+
+class Clients:
+    def __init__(self, policy: QueuePolicy, memory: ClientMemory, first: Statistics, now: float) -> None:
+        self._policy, self._memory, self._first = policy, memory, first
+        self._own_rows = self._own_failures = self._most_rows = 0
+        self._pace: dict[Hashable, tuple[int, float]] = {}
+        self.largest_batch = 0
+        """The most rows of theirs in one execution; 0 until they have been seen."""
+        if now > memory.harmful_until:
+            memory.harmful_rows = math.inf
+        if memory.last and first.rows > memory.last.rows:
+            self.largest_batch = max(Window(memory.last, first).executions, default=1)
+        self._last = memory.last = first
+
+    def count_own(self, rows: int = 0, failures: int = 0) -> None:
+        self._own_rows += rows
+        self._own_failures += failures
+
+    def observe(self, now: Statistics, joinable: int = 0, full: Counter[int] | None = None) -> None:
+        """Since the last reading, ours were a request of `joinable` rows, and the `full` ones that none can join."""
+        theirs = Window(self._last, now).executions - (full or Counter())
+        self._last = self._memory.last = now
+        # Totals, since a backend counts an execution only after it has responded.
+        if now.rows - self._first.rows > self._own_rows:
+            rows = (size - joinable if size >= joinable else size for size in theirs)
+            self.largest_batch = max(1, self.largest_batch, *rows)
+
+    def note_pace(self, shape: Hashable, size: int, seconds_per_row: float) -> None:
+        """The largest batch says most, as a row costs less the larger its batch."""
+        self._most_rows = max(self._most_rows, size)
+        if size >= self._pace.get(shape, (0, 0.0))[0]:
+            self._pace[shape] = size, seconds_per_row
+
+    def note_failures(self, rows: int, now: float) -> None:
+        """Blame the last `rows` of ours if clients have begun to fail, unless their own batches are as large."""
+        first, last = self._first, self._last
+        failed = last.failures - first.failures - self._own_failures
+        usual = first.failures / max(1, first.requests) * (last.requests - first.requests)
+        if self.largest_batch and failed > _USUAL_FAILURES_TIMES * math.ceil(usual):
+            self._own_failures += failed
+            if rows > self.largest_batch:
+                self._memory.harmful_rows = min(self._memory.harmful_rows, rows)
+                self._memory.harmful_until = now + _BACK_OFF_SECONDS
+
+    def why_unsafe(self, shape: Hashable, rows: int, requests: int = 1) -> str | None:
+        """Why `rows` of ours, in this many requests at once, might make a client fail."""
+        policy = self._policy
+        if not self.largest_batch or rows == 1:
+            return None
+        if policy.timeout and rows * self._pace.get(shape, (0, 0.0))[1] > _SHARE_OF_TIMEOUT * policy.timeout:
+            return f"clients would near their queue timeout of {1000 * policy.timeout:g} ms"
+        if rows > max(self._memory.harmful_rows / 2, self.largest_batch):
+            return "clients' requests failed beside a larger probe"
+        if policy.is_tight and (requests > 1 or rows > self._rows_within_queue()):
+            return f"clients would overflow their `max_queue_size` of {policy.size}"
+        return None
+
+    def _rows_within_queue(self) -> int:
+        """Triton counts an overflow nowhere, so double only while the batches behind ours fill under half the queue."""
+        return max(2, self.largest_batch, 2 * self._most_rows * (2 * self.largest_batch < self._policy.size))
