@@ -31,3 +31,8 @@ def write_shadow(repository, name, graph, version=1, extra="", limit=8):
     (repository / name / str(version)).mkdir(parents=True, exist_ok=True)
     (repository / name / str(version) / "model.onnx").write_bytes(graph)
     (repository / name / "config.pbtxt").write_text(config_for(graph, limit, extra, platform="onnxruntime_onnx"))
+
+
+def accelerated(**parameters):
+    listed = " ".join(f'parameters {{ key: "{key}" value: "{value}" }}' for key, value in parameters.items())
+    return f'optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ name: "tensorrt" {listed} }} }} }}'

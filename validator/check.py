@@ -112,7 +112,7 @@ def check_model(
     options = replace(options, instances=instance_count(config), profile=profile)
     warmup = read_warmup(config, folder)
     try:
-        if known_wrong and runner.has_clients_to_join():
+        if runner.has_clients_to_join(look_closely=known_wrong) and known_wrong:
             return replace(undecided, reason=_WOULD_SPOIL, unchecked=("batches of any size",))
         given = reference or not use_reference
         with nullcontext(reference) if given else open_reference(server, settings, name, version, cache) as opened:

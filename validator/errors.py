@@ -33,6 +33,10 @@ class Unsafe(InferenceError):
     """A probe cannot be sent, or cannot be made to run as sent, beside the model's clients. The message says why."""
 
 
+class Crowded(Unsafe):
+    """The model's queue has no room to spare just now."""
+
+
 class ReferenceUnusable(ValidatorError):
     """The reference is missing, corrupt or for another model."""
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.in_process import TOY
-from tests.served_graphs import write_served, write_shadow
+from tests.served_graphs import accelerated, write_served, write_shadow
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
 from validator import ValidatorError, Verdict, check_triton
 from validator.demo.faults import Fault
@@ -22,7 +22,7 @@ from validator.system.files import file_sha256
 from validator.triton.process import free_port
 
 SCALED = StandIn(TOY, (Fault("scale", 0.25, from_size=1),))
-ACCELERATED = 'optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt" } } }'
+ACCELERATED = accelerated(trt_profile_min_shapes="x:1x64", trt_profile_max_shapes="x:8x64")
 ODD_NAME = "[bold]odd"
 
 

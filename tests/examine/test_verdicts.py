@@ -10,7 +10,6 @@ from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph, toy_onnx
 from validator.errors import InferenceError
 from validator.probe.batches import row_budget
-from validator.runners.base import Reply
 
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])
 some_seeds = pytest.mark.parametrize("seed", range(5))
@@ -89,7 +88,7 @@ def test_ties_order_and_padding_are_no_fault(make, noise, reference, seed):
 def test_a_detector_with_other_names_needs_its_count_named():
     engine, truth = (graphs.detector(noise, names=("n", "a", "b")) for noise in (0.005, 0))
     listed = {"valid_count": "n", "unordered": True}
-    assert examine_standin(StandIn(engine), reference=truth).verdict.faulty
+    assert examine_standin(StandIn(engine), reference=truth).verdict == "batch_divergent"
     assert (
         examine_standin(StandIn(engine), reference=truth, model={"outputs": {"a": listed, "b": listed}}).verdict
         == "healthy"
@@ -193,6 +192,29 @@ def test_a_fault_at_one_unswept_size_needs_all_sizes():
     standin = faulty(from_size=13, to_size=13)
     assert 13 not in examine_standin(standin, 32).sizes_confirmed
     assert examine_standin(standin, 32, all_sizes=True).safe_batch_size == 12
+
+
+@pytest.mark.parametrize("can_contain", [True, False], ids=["serve", "check"])
+def test_a_large_limit_is_bisected(can_contain):
+    sound = examine_standin(StandIn(TOY), 1024)
+    result = examine_standin(StandIn(TOY, (Fault(from_size=801),)), 1024, can_contain=can_contain)
+    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 800)
+    assert 800 in result.sizes_confirmed
+    assert result.rows_sent < 10 * sound.rows_sent
+
+
+@pytest.mark.parametrize("can_contain", [True, False], ids=["serve", "check"])
+def test_a_cap_never_covers_a_size_in_doubt(can_contain):
+    standin = StandIn(TOY, (Fault("scale", 0.12, to_size=4), Fault(from_size=5)))
+    result = examine_standin(standin, reference=False, can_contain=can_contain)
+    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1)
+    assert "batch 2, which is in doubt" in result.reason
+
+
+def test_a_doubt_at_another_length_lowers_the_cap_too():
+    standin = StandIn(graphs.SEQUENCE, (Fault("scale", 0.12, 3, lengths=(37,)), Fault(from_size=7, lengths=(128,))))
+    result = examine_standin(standin, reference=False)
+    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 2)
 
 
 def test_the_same_seed_sends_the_same_inputs():
@@ -307,6 +329,12 @@ class TestRequestsThatFail:
         assert "batches above 10 were not checked" in result.reason
         assert examine_standin(StandIn(TOY), max_request_bytes=256).verdict == "inconclusive"
         assert "over the limit of 100 bytes" in examine_standin(StandIn(TOY), max_request_bytes=100).reason
+
+    def test_a_reply_past_the_byte_limit_is_never_asked_for(self):
+        wide = compile_graph("g (float[n, 64] x) => (float[n, 256] y) { y = Concat<axis=1>(x, x, x, x) }")
+        assert max(examine_standin(StandIn(wide), max_request_bytes=4096).sizes_confirmed) == 4
+        too_wide = examine_standin(StandIn(wide), max_request_bytes=1000)
+        assert (too_wide.verdict, too_wide.rows_sent) == ("inconclusive", 0)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -37,6 +37,21 @@ def test_a_safe_size_only_falls_and_the_sizes_seen_wrong_add_up():
     assert seen[-1].sizes_wrong == (3, 5, 8)
 
 
+def test_a_size_that_comes_into_doubt_under_the_cap_lowers_it():
+    engine = Engine()
+    engine.check("batch_divergent", safe_batch_size=4, sizes_wrong=(5,))
+    lowered = engine.check("suspect", max_batch_size=4, sizes_in_doubt=(3, 4))
+    assert (lowered.verdict, lowered.safe_batch_size) == ("batch_divergent", 2)
+
+
+def test_only_a_whole_check_under_the_cap_ends_an_experiment():
+    engine = Engine()
+    engine.check("batch_divergent", safe_batch_size=1, provisional=True)
+    unfinished = ({"max_batch_size": 8}, {"max_batch_size": 1, "errored": True}, {"sizes_confirmed": ()})
+    assert all(engine.check("inconclusive", **fields).provisional for fields in unfinished)
+    assert not engine.check("healthy", max_batch_size=1).provisional
+
+
 def test_wrong_is_overturned_only_by_three_right_answers_in_a_row_to_the_same_probes_and_a_reference():
     engine = Engine()
     engine.check("wrong", reference=REFERENCE)

@@ -1,68 +1,54 @@
-"""Triton merges probes with its clients' requests. Real Triton and real clients; the faults are simulated."""
+"""`check` beside clients. Real Triton and real clients; the faults are simulated."""
 
-import contextlib
-import threading
-import time
+import json
+import re
 
-import numpy as np
 import pytest
-import tritonclient.grpc
 
 from tests.in_process import TOY
 from tests.served_graphs import write_served
-from tests.support import NO_AUTO_COMPLETE, client_infer, connect, wait_until
+from tests.support import NO_AUTO_COMPLETE, WatchedTriton, connect, run_cli
 from validator import check_triton
 from validator.demo.faults import Fault
-from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
+from validator.demo.traffic import fresh_samples, traffic
+from validator.results.codec import result_from_json
 
 FAULTS = {
     "right": (),
     "from_two": (Fault(),),
     "from_five": (Fault(from_size=5),),
-    "only_three": (Fault(from_size=3, to_size=3),),
     "any_size": (Fault("scale", 0.25, from_size=1),),
     "only_under_load": (Fault("zeros", only_merged=True),),
+}
+SLOW_BY_THE_ROW = StandIn(TOY, seconds=0.004, seconds_per_row=0.012)
+QUEUES = {
+    "small_queue": "default_queue_policy { max_queue_size: 4 }",
+    "timeout": "default_queue_policy { timeout_action: REJECT default_timeout_microseconds: 700000 }",
 }
 STEADY, SATURATED = {"clients": 3, "pause": 0.01}, {"clients": 16, "pause": 0}
 
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("busy")
+    models = tmp_path_factory.mktemp("busy") / "models"
     for name, faults in FAULTS.items():
-        write_served(folder / "models", name, StandIn(TOY, faults, noise=1e-3, seconds=0.002))
-    with LocalTriton(folder / "models", folder, "none", [NO_AUTO_COMPLETE]) as started:
+        write_served(models, name, StandIn(TOY, faults, noise=1e-3, seconds=0.002))
+    for name, policy in QUEUES.items():
+        write_served(models, name, SLOW_BY_THE_ROW, limit=64, extra=f"dynamic_batching {{ {policy} }}")
+    levels = "dynamic_batching { priority_levels: 3 default_priority_level: 1 }"
+    write_served(models, "levels", StandIn(TOY, (Fault(from_size=8),), seconds=0.005), extra=levels)
+    with WatchedTriton(models, models.parent, "none", [NO_AUTO_COMPLETE]) as started:
         yield started
 
 
-@contextlib.contextmanager
-def traffic(triton, model, clients, pause):
-    stop = threading.Event()
-
-    def client():
-        with tritonclient.grpc.InferenceServerClient(triton.address) as connection:
-            while not stop.is_set():
-                client_infer(connection, model, np.ones((1, 64)))
-                time.sleep(pause)
-
-    threads = [threading.Thread(target=client) for _ in range(clients)]
-    with connect(triton) as server:
-        start = server.statistics(model)[0].rows
-        for thread in threads:
-            thread.start()
-        try:
-            wait_until(lambda: server.statistics(model)[0].rows > start + 5 * clients)
-            yield
-        finally:
-            stop.set()
-            for thread in threads:
-                thread.join()
-
-
-def check_beside(triton, model, load, reference):
-    with traffic(triton, model, **load):
-        return check_triton(triton.address, model=model, repository=triton.repository if reference else None)[model]
+def check_beside(triton, model, load, reference=True, **settings):
+    """In a process of its own, as it would wait for the clients' threads in this one."""
+    (config := triton.scratch / "settings.json").write_text(json.dumps(settings))
+    flags = ["--triton", triton.address, "--model", model, "--config", config, "--json", "-"]
+    with traffic(triton.address, model, fresh_samples(TOY), **load) as clients:
+        finished = run_cli("check", *flags, *["--repository", triton.repository] * reference)
+    return result_from_json(json.loads(finished.stdout)["models"][0]), clients
 
 
 @pytest.mark.parametrize(
@@ -70,24 +56,23 @@ def check_beside(triton, model, load, reference):
     [
         ("right", ("healthy", 8)),
         ("from_two", ("batch_divergent", 1)),
-        pytest.param("from_five", ("batch_divergent", 4), marks=pytest.mark.slow),
+        ("from_five", ("batch_divergent", 4)),
         pytest.param("any_size", ("wrong", None), marks=pytest.mark.slow),
     ],
 )
 def test_a_saturated_server_gives_the_right_verdict_and_cap(triton, model, expected):
-    result = check_beside(triton, model, SATURATED, reference=True)
+    result, clients = check_beside(triton, model, SATURATED)
     assert (result.verdict, result.safe_batch_size) == expected, result.reason
+    assert not clients.errors
 
 
-@pytest.mark.parametrize(("model", "highest_safe"), [("from_two", 1), ("from_five", 4), ("only_three", 2)])
-def test_steady_traffic_hides_no_fault_even_with_no_reference(triton, model, highest_safe):
-    result = check_beside(triton, model, STEADY, reference=False)
-    assert result.verdict == "batch_divergent", result.reason
-    assert 1 <= result.safe_batch_size <= highest_safe
-
-
-def test_steady_traffic_makes_no_fault(triton):
-    assert check_beside(triton, "right", STEADY, reference=False).verdict == "healthy"
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [("right", ("healthy", 8)), ("from_two", ("batch_divergent", 1)), ("from_five", ("batch_divergent", 4))],
+)
+def test_steady_traffic_neither_hides_nor_makes_a_fault_even_with_no_reference(triton, model, expected):
+    result, _ = check_beside(triton, model, STEADY, reference=False)
+    assert (result.verdict, result.safe_batch_size) == expected, result.reason
 
 
 @pytest.mark.parametrize(
@@ -96,6 +81,46 @@ def test_steady_traffic_makes_no_fault(triton):
     ids=["saturated", "steady with no reference"],
 )
 def test_a_fault_that_needs_load_is_seen_under_load(triton, load, reference):
-    result = check_beside(triton, "only_under_load", load, reference)
+    result, _ = check_beside(triton, "only_under_load", load, reference)
     assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1), result.reason
     assert result.sizes_wrong and 1 not in result.sizes_wrong
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "verdict", "unchecked", "named"),
+    [
+        ("small_queue", 4, "inconclusive", "of any size", "clients fill its `max_queue_size` of 4"),
+        ("small_queue", 2, "healthy", " to 64", "`max_queue_size` of 4"),
+        ("timeout", 4, "healthy", " to 64", "700 ms"),
+    ],
+)
+def test_probes_stay_inside_the_queue_policy(triton, model, count, verdict, unchecked, named):
+    result, clients = check_beside(triton, model, {"clients": count})
+    assert not clients.errors
+    assert (result.verdict, result.errored) == (verdict, False), result.reason
+    assert any(phrase.endswith(unchecked) for phrase in result.unchecked), result.reason
+    assert named in result.reason
+    assert "inputs" not in result.reason
+
+
+def test_probes_take_the_last_priority_level(triton):
+    logged = len(triton.log())
+    assert check_triton(triton.address, model="levels")["levels"].safe_batch_size == 7
+    assert set(re.findall(r"model: levels, .* priority: (\d)", triton.log()[logged:])) == {"3"}
+
+
+def test_clients_that_starve_the_last_level_hide_no_fault(triton):
+    result, clients = check_beside(triton, "levels", {"clients": 24})
+    assert result.verdict == "batch_divergent", result.reason
+    assert not clients.errors
+
+
+def test_fences_obey_the_memory_limit(triton):
+    def full_batches():
+        with connect(triton) as server:
+            return server.statistics("right")[0].executions_by_size.get(8, 0)
+
+    before = full_batches()
+    result, _ = check_beside(triton, "right", {"clients": 1}, max_request_bytes=256 * 4)
+    assert (result.verdict, result.unchecked[-1]) == ("healthy", "batches above 4")
+    assert full_batches() == before

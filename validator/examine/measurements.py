@@ -44,6 +44,7 @@ class Measurements:
         self.rules = choose_rules([e.alone for e in entries], [e.reference for e in entries], settings)
         self.keys = tuple(compare(self.rules, entries[0].alone, entries[0].alone).errors)
         self.alone: list[Row] = []
+        self._yardstick: list[Row] = []
         self.batches: list[Measured] = []
         self.by_size: dict[int, list[Row]] = defaultdict(list)
         self.merged: list[Measured] = []
@@ -58,12 +59,13 @@ class Measurements:
     def referenced(self) -> bool:
         return bool(self._referenced)
 
-    def add_alone(self, sample: int, entry: Entry, counts: bool = True) -> None:
-        """Each sample alone refines the engine's own error and the limits, unless the reference stands in for it."""
+    def add_alone(self, sample: int, entry: Entry, counts: bool = True, calibrates: bool = True) -> None:
+        """If it `counts` it is judged, and if it `calibrates` it refines the engine's own error and so the limits."""
         row = self.measure_alone(sample, entry)
         self._referenced.update(key for key in row.difference.errors if key.output in entry.reference)
         self._own.setdefault(sample, row.difference)
         self.alone += [row] * counts
+        self._yardstick += [row] * calibrates
         self._calibrate()
 
     def _calibrate(self) -> None:
@@ -187,7 +189,7 @@ class Measurements:
 
     def _own_error(self, key: Key) -> float | None:
         """None if too few samples have a reference for their errors to stand for the rest."""
-        rows = [row for row in self.alone if key in row.difference.errors]
+        rows = [row for row in self._yardstick if key in row.difference.errors]
         if len({row.sample for row in rows}) < POOL:
             return None
         return level((row for row in rows if math.isfinite(row.difference.errors[key])), key)

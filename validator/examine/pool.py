@@ -20,6 +20,8 @@ from validator.tensors import Sample, Tensors
 _SAME = 2.5e-3
 """Were such an answer merged, its error still could not widen the limit for batches."""
 _FAR = 0.1
+_AGREEMENT = 6
+"""In the weights of `AsSent`. With no reference to expose it, a merged answer would make right batches look wrong."""
 
 
 class ReferenceNotFinite(SampleError):
@@ -118,8 +120,10 @@ class Pool:
             self.prober.clear(last)
             if off < _SAME:
                 return True
-        # Many answers that ran alone and still disagree come from an engine that does not repeat itself.
-        return _weight(_agreeing(last, answers)) >= AsSent.SURE.value or _weight(answers) >= 3 * AsSent.SURE.value
+        needed = AsSent.SURE.value if expected else _AGREEMENT
+        if last.as_sent is AsSent.SURE or _weight(_agreeing(last, answers)) >= needed:
+            return True
+        return _weight(answers) >= 3 * _AGREEMENT  # The engine does not repeat itself.
 
     def _in_a_full_batch(self, inputs: Tensors) -> Answer:
         """Single rows have spoilt enough of the clients' answers, and nothing can join this."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from validator.errors import InferenceError, Unsafe
+from validator.errors import Crowded, InferenceError
 from validator.probe.constraints import is_crowded_out
 from validator.probe.layout import Layout
 from validator.runners.base import AsSent, Reply, Runner, SharedRunner
@@ -100,13 +100,14 @@ class Prober:
             self._spoilt[len(answer.rows)] = 0
 
     def send(self, layout: Layout, rows: Sequence[Tensors], apart: bool = False) -> Answer:
-        inputs = layout.join(rows)
+        inputs, crowded = layout.join(rows), Crowded("its queue had no room for our requests")
         for wait in _WAITS_FOR_ROOM:
             try:
                 reply = self._infer(inputs, len(rows), apart)
             except InferenceError as error:
-                if not is_crowded_out(str(error)):
+                if not (isinstance(error, Crowded) or is_crowded_out(str(error))):
                     raise
+                crowded = error if isinstance(error, Crowded) else crowded
                 self._rest_until, apart = time.monotonic() + wait, False
                 self._on_step(ProbeEvent(self._name, self._version, len(rows), self.rows_sent, 0.0))
                 continue
@@ -116,7 +117,7 @@ class Prober:
                     "use other `samples` or no --seed, or turn `response_cache` off"
                 )
             return Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent)
-        raise Unsafe("its queue had no room for our requests")
+        raise crowded
 
     def _infer(self, inputs: Tensors, size: int, apart: bool) -> Reply:
         time.sleep(max(0.0, self._rest_until - time.monotonic()))

@@ -21,7 +21,7 @@ class Climb:
         """At the smallest size seen wrong."""
         self.caveat = ""
         """Why the cap is not just below that size."""
-        at_fault = (each for each in trials.measurements.batches if each.batch.size == fault.row.size)
+        at_fault = (each for each in trials.measurements.batches if each.sure and each.batch.size == fault.row.size)
         self._is_erratic = not all(map(trials.measurements.is_over_limit, at_fault))
 
     def safe_size(self) -> int | None:
@@ -45,9 +45,7 @@ class Climb:
         else:
             return stop
         if bound < stop:
-            self.caveat = (
-                f"the cap stays below batch {bound}, as a probe that joined clients' requests went wrong there"
-            )
+            self.caveat = f"the cap stays below batch {bound}, where a probe merged with clients' went wrong"
         return min(bound, stop)
 
     def _is_unstable(self) -> bool:

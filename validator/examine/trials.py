@@ -134,11 +134,11 @@ class Trials:
         for sample in samples:
             entry, alone = entries[sample], Batch((sample,) * self.base)
             corrected = replace(entry, alone={**entry.alone, **entry.reference})
-            is_curable = not entry.sure and not measurements.is_wrong_alone(sample, corrected)
+            is_wrong = (self.is_shared or not entry.sure) and measurements.is_wrong_alone(sample, entry)
             merged = list(entry.passed_over)
-            if is_curable and measurements.is_wrong_alone(sample, entry):
+            if is_wrong and not entry.sure and not measurements.is_wrong_alone(sample, corrected):
                 merged.append(Answer([entry.alone] * self.base, entry.request, AsSent.MERGED))
                 entry = corrected
             entries[sample] = replace(entry, passed_over=())  # Outputs can be large.
-            measurements.add_alone(sample, entries[sample], counts=entry is not corrected)
+            measurements.add_alone(sample, entries[sample], counts=entry is not corrected, calibrates=not is_wrong)
             measurements.merged += (replace(measurements.measure(alone, each), sure=False) for each in merged)

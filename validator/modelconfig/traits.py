@@ -1,11 +1,12 @@
 """Questions to ask of a model config, served or parsed from a file."""
 
+import math
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
 from validator.modelconfig import ModelConfig
-from validator.tensors import DTYPES, Signature, TensorSpec
+from validator.tensors import DTYPES, VARIABLE, Shape, Signature, TensorSpec
 
 
 def is_plan(config: ModelConfig) -> bool:
@@ -40,6 +41,17 @@ def instance_count(config: ModelConfig) -> int:
 
 def signature_of(config: ModelConfig) -> Signature:
     return Signature(tuple(map(_spec, config.input)), tuple(map(_spec, config.output)), config.max_batch_size)
+
+
+def request_shapes(config: ModelConfig, rows: int, length: int, max_bytes: int) -> dict[TensorSpec, Shape] | None:
+    """Of the required inputs, with each variable axis at `length`. None if the request or its reply is too large."""
+    signature, batch = signature_of(config), (rows,) if rows else ()
+    inputs, outputs = (
+        {spec: (*batch, *(length if size == VARIABLE else size for size in spec.shape)) for spec in specs}
+        for specs in ([spec for spec in signature.inputs if not spec.optional], signature.outputs)
+    )
+    sizes = (sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in side.items()) for side in (inputs, outputs))
+    return inputs if max(sizes) <= max_bytes else None
 
 
 def type_name(data_type: int) -> str:

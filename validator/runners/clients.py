@@ -13,7 +13,11 @@ from validator.triton.server import Statistics
 _SHARE_OF_TIMEOUT = 0.5
 """The rest is for the wait that clients have anyway."""
 _USUAL_FAILURES_TIMES = 3
+_FADING = 0.95
+"""A request is counted when it ends, so a stalled queue reads as an empty one for a moment."""
 _BACK_OFF_SECONDS = 6 * 3600
+WATCH_SECONDS = 0.25
+"""Long enough to see steady clients, and to average how many of their requests are under way."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Clients:
     def __init__(self, policy: QueuePolicy, memory: ClientMemory, first: Statistics, now: float) -> None:
         self._policy, self._memory, self._first = policy, memory, first
         self._own_rows = self._own_failures = self._most_rows = 0
+        self._counted_from, self._own_seconds, self._under_way = (first, now), 0.0, 0.0
         self._pace: dict[Hashable, tuple[int, float]] = {}
         self.largest_batch = 0
         """The most rows of theirs in one execution; 0 until they have been seen."""
@@ -55,18 +60,30 @@ class Clients:
             self.largest_batch = max(Window(memory.last, first).executions, default=1)
         self._last = memory.last = first
 
-    def count_own(self, rows: int = 0, failures: int = 0) -> None:
+    def count_own(self, rows: int = 0, failures: int = 0, seconds: float = 0.0) -> None:
+        self._own_seconds += seconds
         self._own_rows += rows
         self._own_failures += failures
 
-    def observe(self, now: Statistics, joinable: int = 0, full: Counter[int] | None = None) -> None:
+    def observe(self, counted: Statistics, now: float, joinable: int = 0, full: Counter[int] | None = None) -> None:
         """Since the last reading, ours were a request of `joinable` rows, and the `full` ones that none can join."""
-        theirs = Window(self._last, now).executions - (full or Counter())
-        self._last = self._memory.last = now
+        theirs = Window(self._last, counted).executions - (full or Counter())
+        self._last = self._memory.last = counted
         # Totals, since a backend counts an execution only after it has responded.
-        if now.rows - self._first.rows > self._own_rows:
+        if counted.rows - self._first.rows > self._own_rows:
             rows = (size - joinable if size >= joinable else size for size in theirs)
             self.largest_batch = max(1, self.largest_batch, *rows)
+        earlier, then = self._counted_from
+        if now - then >= WATCH_SECONDS:  # Little's law.
+            seconds = counted.request_seconds - earlier.request_seconds - self._own_seconds
+            self._under_way = max(seconds / (now - then), _FADING * self._under_way)
+            self._counted_from, self._own_seconds = (counted, now), 0.0
+
+    @property
+    def fill_the_queue(self) -> bool:
+        """Whether a request of ours could take the place that a client needs, which also stalls the batcher."""
+        peak = self._under_way + math.sqrt(self._under_way)
+        return self.largest_batch > 0 and 0 < self._policy.size <= peak
 
     def note_pace(self, shape: Hashable, size: int, seconds_per_row: float) -> None:
         """The largest batch says most, as a row costs less the larger its batch."""

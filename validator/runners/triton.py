@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from validator.errors import InferenceError, TritonError, TritonUnreachable, Unsafe
+from validator.errors import Crowded, InferenceError, TritonError, TritonUnreachable, Unsafe
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent, Reply
-from validator.runners.clients import ClientMemory, Clients, Window
+from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
 from validator.runners.wire import decode, encode, salted
 from validator.tensors import VARIABLE, Tensors, least_bytes
 from validator.triton.server import Statistics, TritonServer
@@ -22,8 +22,8 @@ from validator.triton.server import Statistics, TritonServer
 _LONGEST_LAG_SECONDS = 1.0
 _USUAL_LAG_SECONDS = 0.01
 """A backend counts an execution only after it has responded."""
-_WATCH_SECONDS = 0.2
 _STARVED_SECONDS = 2.0
+_LEAST_SHARE_HELD = 0.4
 
 
 class TritonRunner:
@@ -40,6 +40,7 @@ class TritonRunner:
         outputs = signature_of(config).outputs
         self._fixed_reply_bytes = None if any(VARIABLE in each.shape for each in outputs) else least_bytes(outputs)
         self._reply_bytes: dict[object, int] = {}
+        self._fences_held: list[bool] = []
         self._rows_seen, self._reloaded = 0, False
         self.holds_requests = self._policy.delay > 0
 
@@ -49,39 +50,44 @@ class TritonRunner:
     def infer_apart(self, inputs: Tensors) -> Reply:
         return self._probe(inputs, apart=True)
 
-    def has_clients_to_join(self) -> bool:
+    def has_clients_to_join(self, look_closely: bool) -> bool:
+        """Call it before the first probe. Where that probe could hurt clients, they get a moment to show."""
+        policy = self._policy
         with suppress(InferenceError), as_inference_errors():
-            return self._policy.merges and self._watch(self._clients)
+            clients = self._clients
+            is_unknown = (look_closely or policy.delay or policy.timeout) and not clients.largest_batch
+            if policy.merges and self._rows_seen and (policy.size or is_unknown):
+                time.sleep(WATCH_SECONDS + min(policy.delay, 1))
+                self._observe()
+            return policy.merges and clients.largest_batch > 0
         return False
 
     def was_reloaded(self) -> bool:
         """Whether the model's counters were reset since the first probe."""
         with suppress(InferenceError), as_inference_errors():
-            self._clients.observe(self._statistics())
+            self._observe()
         return self._reloaded
 
     @cached_property
     def _clients(self) -> Clients:
-        policy, first = self._policy, self._statistics()
-        clients = Clients(policy, self._memory, first, time.monotonic())
-        if first.rows and (policy.delay or policy.timeout or policy.is_tight):
-            self._watch(clients)
-        return clients
+        return Clients(self._policy, self._memory, self._statistics(), time.monotonic())
 
-    def _watch(self, clients: Clients) -> bool:
-        """Where the very first probe could hurt clients, give them a moment to show."""
-        if not clients.largest_batch:
-            time.sleep(_WATCH_SECONDS + min(self._policy.delay, 1))
-            clients.observe(self._statistics())
-        return clients.largest_batch > 0
+    def _observe(self) -> Statistics:
+        clients, counted = self._clients, self._statistics()
+        clients.observe(counted, time.monotonic())
+        return counted
 
     def _probe(self, inputs: Tensors, apart: bool) -> Reply:
         batched = [rows for name, rows in inputs.items() if self._limit and name not in self._shape_tensors]
         size, shape = len(batched[0]) if batched else 1, tuple(rows.shape[1:] for rows in batched)
         joinable = self._policy.merges and size < self._limit
         with as_inference_errors():
-            clients, before = self._clients, self._statistics()
-            clients.observe(before)
+            clients, before, started = self._clients, self._observe(), time.monotonic()
+            if clients.fill_the_queue and not self._priority:  # Each priority level has a queue of its own.
+                raise Crowded(
+                    f"clients fill its `max_queue_size` of {self._policy.size}; "
+                    "raise that, or add a priority level below theirs for our probes"
+                )
             if why := clients.why_unsafe(shape, size):
                 raise Unsafe(why)
             fenced = apart and joinable and self._may_fence(inputs, size, shape)
@@ -92,19 +98,29 @@ class TritonRunner:
             except TritonError:
                 clients.count_own(extra_rows, failures=1 + 2 * fenced)
                 raise
-            clients.count_own(size + extra_rows)
+            clients.count_own(size + extra_rows, seconds=time.monotonic() - started)
             self._reply_bytes[shape] = sum(values.nbytes for values in outputs.values()) // size
             if not (self._policy.merges or self._caches):
                 return Reply(outputs)
             window, ran_at = self._await_count(before, size, fences, joinable)
-        clients.observe(window.after, size * joinable, fences if joinable else Counter([size]))
+        clients.observe(window.after, time.monotonic(), size * joinable, fences if joinable else Counter([size]))
         clients.note_failures(size + extra_rows, time.monotonic())
         if not ran_at and window.after.cache_hits > before.cache_hits:
             return Reply(outputs, AsSent.CACHED, extra_rows)
         if ran_at:
             clients.note_pace(shape, size, window.seconds_per_row(min(ran_at)))
-        as_sent = _as_sent(size, ran_at, fences) if joinable else AsSent.SURE
+        as_sent = self._as_sent(size, ran_at, fenced) if joinable else AsSent.SURE
         return Reply(outputs, as_sent, extra_rows, clients.largest_batch if self._policy.merges else 0)
+
+    def _as_sent(self, size: int, ran_at: set[int], fenced: bool) -> AsSent:
+        self._fences_held += [size in ran_at] * fenced
+        if size not in ran_at:
+            return AsSent.MERGED
+        if len(ran_at) == 1:
+            return AsSent.SURE
+        # Where fences mostly fail, a whole batch of clients does slip in, and an execution of our size is theirs.
+        may_trust = fenced and sum(self._fences_held) >= _LEAST_SHARE_HELD * len(self._fences_held)
+        return AsSent.LIKELY if may_trust and ran_at == {size, self._limit} else AsSent.POSSIBLY
 
     def _await_count(
         self, before: Statistics, size: int, fences: Counter[int], joinable: bool
@@ -160,7 +176,7 @@ class TritonRunner:
             return False
         row_bytes = max(reply_bytes, sum(rows.nbytes for rows in inputs.values()) // size)
         is_safe = not self._clients.why_unsafe(shape, size + 2 * self._limit, requests=3)
-        return is_safe and row_bytes * self._limit <= self._fence_bytes
+        return is_safe and not self._clients.fill_the_queue and row_bytes * self._limit <= self._fence_bytes
 
     def _request(self, inputs: Tensors, label: str = "") -> Any:
         return encode(self._name, self._version, salted(inputs) if self._caches else inputs, label)
@@ -170,14 +186,6 @@ class TritonRunner:
         self._reloaded |= statistics.rows < self._rows_seen
         self._rows_seen = statistics.rows
         return statistics
-
-
-def _as_sent(size: int, ran_at: set[int], fences: Counter[int]) -> AsSent:
-    if size not in ran_at:
-        return AsSent.MERGED
-    if len(ran_at) == 1:
-        return AsSent.SURE
-    return AsSent.LIKELY if ran_at == {size, *+fences} else AsSent.POSSIBLY
 
 
 @contextmanager

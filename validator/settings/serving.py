@@ -17,7 +17,7 @@ class ServingSettings(Section):
     compute_budget: Share = 0.01
     """The share of time that Triton may spend on repeat checks; `interval` stretches to keep within it."""
     probe_duty: Share = 0.5
-    """The share of a check's time with a probe in flight; 1 sends probes back to back."""
+    """The share of a check's time with a probe in flight; 1 sends probes back to back while no client is seen."""
     reference_cache_bytes: Annotated[ByteSize, Field(ge=0)] = ByteSize(2**28)
     """Memory for the answers of local ONNX references, for all models together; 0 keeps none."""
     evidence: SettingsPath | None = None

@@ -53,6 +53,7 @@ class Statistics:
     seconds_by_size: Mapping[int, float]
     cache_hits: int
     requests: int
+    request_seconds: float
     failures: int
     """Timeouts and a backend's errors. A request that meets a full queue is counted nowhere."""
 
@@ -108,6 +109,7 @@ class TritonServer:
                 },
                 cache_hits=model.inference_stats.cache_hit.count,
                 requests=model.inference_stats.success.count + model.inference_stats.fail.count,
+                request_seconds=model.inference_stats.success.ns / 1e9,
                 failures=model.inference_stats.fail.count,
             )
             for model in reply.model_stats

@@ -11,7 +11,7 @@ from validator.catalog.engine_files import engine_files
 from validator.errors import InferenceError, OtherEngine, Rejected, TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.limits import without_cache
-from validator.modelconfig.traits import signature_of
+from validator.modelconfig.traits import request_shapes
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.measures import with_measure
@@ -98,19 +98,12 @@ def _last_row(tensors: Tensors) -> Tensors:
 
 
 def _requests(config: ModelConfig, max_bytes: int) -> Iterator[Tensors]:
-    rng, batch = np.random.default_rng(), (config.max_batch_size,) if config.max_batch_size else ()
-    signature = signature_of(config)
-    specs = [spec for spec in signature.inputs if not spec.optional]
+    rng = np.random.default_rng()
     for length in _LENGTHS:
-        shapes = {
-            spec: (*batch, *(length if each < 0 else each for each in spec.shape))
-            for spec in (*specs, *signature.outputs)
-        }
-        sides = (sum(math.prod(shapes[s]) * s.dtype.itemsize for s in side) for side in (specs, signature.outputs))
-        if max(sides) <= max_bytes:
+        if shapes := request_shapes(config, config.max_batch_size, length, max_bytes):
             yield {
-                spec.name: (rng.random if is_float(spec.dtype) else np.ones)(shapes[spec]).astype(spec.dtype)
-                for spec in specs
+                spec.name: (rng.random(shape) if is_float(spec.dtype) else np.ones(shape)).astype(spec.dtype)
+                for spec, shape in shapes.items()
             }
 
 

@@ -8,15 +8,14 @@ from validator.catalog.engine_files import engine_files
 from validator.engines import describe_plan, why_no_tensorrt
 from validator.errors import InferenceError, Refused, TritonError, TritonUnreachable, ValidatorError
 from validator.modelconfig import ModelConfig
-from validator.modelconfig.traits import is_onnx, signature_of, why_unprobeable
+from validator.modelconfig.traits import is_onnx, request_shapes, why_unprobeable
 from validator.quarantine.effects.fallback import fallback_for
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.measures import fingerprint, profiles_of, require_safe, static_batch, with_measure
 from validator.quarantine.state.record import Measure, Quarantine
 from validator.runners.wire import encode
-
-_LARGEST_TRIAL_BYTES = 2**28
+from validator.system.memory import request_byte_limit
 
 
 def vetted(change: Change, triton: TritonControl | None) -> Quarantine:
@@ -60,7 +59,9 @@ def _with_profiles(change: Change, triton: TritonControl | None, config: ModelCo
     several, limit = len(profiles_of(config)) > 1, measure.limit
     if triton and change.served:
         served = change.served.config
-        _require_batch_runs(triton, served, min(limit, served.max_batch_size or limit))
+        if not _was_just_probed(change):
+            size, max_bytes = min(limit, served.max_batch_size or limit), change.settings.max_request_bytes
+            _require_batch_runs(triton, served, size, request_byte_limit(max_bytes))
         if change.model in change.lagging:
             is_tried = triton.explicit and profiles_of(change.origins[change.model].config) == profiles_of(config)
         else:
@@ -77,16 +78,21 @@ def _with_profiles(change: Change, triton: TritonControl | None, config: ModelCo
     return replace(measure, dropped_profiles=unfit or ())
 
 
-def _require_batch_runs(triton: TritonControl, served: ModelConfig, size: int) -> None:
+def _was_just_probed(change: Change) -> bool:
+    """The check that asks for this cap has run within it, and one more request could spoil a client's answer."""
+    is_first_of_one = not change.record.applied.vetted and len(change.engines) <= 1
+    return not change.record.desired.by_hand and (is_first_of_one or change.settings.dry_run)
+
+
+def _require_batch_runs(triton: TritonControl, served: ModelConfig, size: int, max_bytes: int) -> None:
     """A request is the only way to learn that an engine's smallest batch lies above the cap."""
-    specs = [spec for spec in signature_of(served).inputs if not spec.optional]
-    shapes = {spec: (size, *(abs(length) for length in spec.shape)) for spec in specs}
-    too_large = sum(np.prod(shape, dtype=float) * spec.dtype.itemsize for spec, shape in shapes.items())
-    unbatched = _without_batch_axis(served) or any(spec.is_shape_tensor for spec in specs)
-    if why_unprobeable(served) or too_large > _LARGEST_TRIAL_BYTES or unbatched:
+    shapes = request_shapes(served, size, 1, max_bytes)
+    unbatched = _without_batch_axis(served) or any(tensor.is_shape_tensor for tensor in served.input)
+    if why_unprobeable(served) or is_onnx(served) or unbatched or not shapes:
         return
     try:
-        triton.server.infer(encode(served.name, "", {spec.name: np.zeros(shapes[spec], spec.dtype) for spec in specs}))
+        zeros = {spec.name: np.zeros(shape, spec.dtype) for spec, shape in shapes.items()}
+        triton.server.infer(encode(served.name, "", zeros))
     except TritonUnreachable:
         raise
     except (TritonError, InferenceError) as error:
