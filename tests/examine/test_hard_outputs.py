@@ -94,8 +94,8 @@ def test_a_fault_is_found_and_the_right_engine_passes(function, engine, with_ref
 
 @pytest.mark.parametrize("seed", range(6))
 def test_samples_with_no_detection_do_not_outvote_a_fault(seed):
-    assert judge(later_rows_zeroed(rare_detections, "num_dets"), seed=seed).verdict != "healthy"
-    assert judge(rare_detections, seed=seed).verdict in ("healthy", "inconclusive")
+    assert judge(later_rows_zeroed(rare_detections, "num_dets"), seed=seed).verdict == "batch_divergent"
+    assert judge(rare_detections, seed=seed).verdict == "healthy"
 
 
 def test_a_detector_that_finds_nothing_is_not_saved_by_another_output():
@@ -126,7 +126,7 @@ def test_one_recorded_answer_is_no_yardstick(tmp_path, seed):
     np.savez(tmp_path / "one.npz", x=x, y=rounded(score, 0.04)(x)["y"] + 1e-3)
     result = judge(rounded(score, 0.04), seed=seed, samples=tmp_path / "one.npz")
     assert result.reference.provider == "recorded"
-    assert not result.verdict.faulty
+    assert result.verdict == "healthy"
 
 
 def failing_at(length, message):

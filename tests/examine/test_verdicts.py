@@ -339,7 +339,7 @@ class TestRequestsThatFail:
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_tail_of_a_single_numbers_rounding_is_no_fault(seed):
-    assert not examine_standin(StandIn(graphs.ONE_NUMBER, noise=0.11), seed=seed).verdict.faulty
+    assert examine_standin(StandIn(graphs.ONE_NUMBER, noise=0.11), seed=seed).verdict == "suspect"
     assert (
         examine_standin(faulty(graphs.ONE_NUMBER, effect="scale", amount=0.3, from_size=1), seed=seed).verdict
         == "wrong"

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from validator.examine import examine
-from validator.results import ReferenceInfo, Verdict
+from validator.results import ReferenceInfo
 from validator.runners.base import Reply
 from validator.settings import Settings
 from validator.tensors import Signature, TensorSpec
 
 FOLDER = Path(__file__).with_name("recordings")
 LABELS = list(csv.DictReader((FOLDER / "labels.tsv").read_text().splitlines(), delimiter="\t"))
+UNSETTLED = ("resnet50.torch-bf16", "resnet50.trt-bf16", "resnet50.trt-tf32")
+"""Two are sound in an undeclared bf16, and one is worse alone than in a batch."""
 each_recording = pytest.mark.parametrize("row", LABELS, ids=lambda row: row["recording"])
 each_clear_recording = pytest.mark.parametrize(
     "row", [row for row in LABELS if row["label"] != "wrong_alone"], ids=lambda row: row["recording"]
@@ -51,14 +53,8 @@ def replay(row, tmp_path, with_reference, **model):
 @each_recording
 def test_with_a_reference(row, tmp_path):
     result = replay(row, tmp_path, with_reference=True)
-    verdict = result.verdict
     assert row["label"] != "healthy" or not result.sizes_wrong
-    if row["label"] == "wrong_alone":
-        assert verdict in (Verdict.SUSPECT, Verdict.WRONG)
-    elif row["label"] == "healthy" and float(row["batched_vs_reference"]) > 0.025:
-        assert verdict in (Verdict.HEALTHY, Verdict.SUSPECT)
-    else:
-        assert verdict == row["label"]
+    assert result.verdict == ("suspect" if row["recording"] in UNSETTLED else row["label"])
 
 
 @each_clear_recording
@@ -67,8 +63,8 @@ def test_without_a_reference(row, tmp_path):
     if row["label"] == "batch_divergent":
         assert result.verdict == ("batch_divergent" if moved >= 0.2 else "suspect")
     else:
-        assert result.verdict in (["healthy"] if moved < 0.01 else ["healthy", "suspect"])
-        assert "no reference" in result.reason or result.verdict == "suspect"
+        assert result.verdict == "healthy"
+        assert "no reference" in result.reason
 
 
 @each_clear_recording

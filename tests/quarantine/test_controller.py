@@ -353,7 +353,7 @@ def test_a_simulated_full_state_disk_is_retried_within_seconds_and_loses_no_find
         patch.setattr(os, "fsync", full)
         for _ in range(12):
             sidecar.observe("m", [result(repository)])
-        assert sidecar.observe("m", [result(repository, verdict=Verdict.HEALTHY)])[0].verdict.faulty
+        assert sidecar.observe("m", [result(repository, verdict=Verdict.HEALTHY)])[0].verdict == "batch_divergent"
         assert "No space left" in sidecar.statuses()["m"].detail
     wait_until(lambda: [sidecar.look(), served(sidecar.server, "m", "outer") == [1, 1]][1], seconds=30)
     assert (sidecar.statuses()["m"].pending, "batch_divergent" in command("status")[1]) == (False, True)

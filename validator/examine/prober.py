@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from validator.errors import Crowded, InferenceError
 from validator.probe.constraints import is_crowded_out
@@ -62,7 +63,8 @@ class Prober:
         self._shared = runner if isinstance(runner, SharedRunner) else None
         self._requests = 0
         self._spoilt: Counter[int] = Counter()
-        self._fence_singles = False
+        self._yields = {False: [AsSent.LIKELY.value], True: [AsSent.LIKELY.value]}
+        """The weights of single rows without a fence and with one, each after a hopeful first guess."""
         self._rest_until = 0.0
         self.clients = 0
         """As in `Reply`, over the whole check."""
@@ -80,13 +82,9 @@ class Prober:
         for attempt in range(_MOST_TRIES):
             if self._has_spoilt_enough(size):
                 return
-            if is_single:
-                apart = self._fence_singles or bool(self._shared and self._shared.holds_requests)
-            else:
-                apart = attempt > 0 or bool(self._spoilt)
+            apart = self._fences_singles() if is_single else attempt > 0 or bool(self._spoilt)
             answer = self.send(layout, rows, apart)
-            # Fences fail where requests take long to arrive, and a bare row where the engine is never idle.
-            self._fence_singles ^= is_single and answer.weight < AsSent.LIKELY.value
+            self._yields[apart] += [answer.weight] * is_single
             yield answer
 
     def blame(self, answer: Answer) -> None:
@@ -132,6 +130,11 @@ class Prober:
         self.busy_seconds += seconds
         self._on_step(ProbeEvent(self._name, self._version, size, self.rows_sent, seconds))
         return reply
+
+    def _fences_singles(self) -> bool:
+        """Fences fail where requests take long to arrive, and a bare row where the engine is never idle."""
+        bare, fenced = (fmean(self._yields[apart]) for apart in (False, True))
+        return fenced > bare or bool(self._shared and self._shared.holds_requests)
 
     def _has_spoilt_enough(self, size: int) -> bool:
         if self.clients <= 1:
