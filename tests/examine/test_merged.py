@@ -94,6 +94,18 @@ def test_a_fault_at_one_size_keeps_its_own_cap(load, reference):
 
 
 @any_load
+def test_a_size_that_only_seemed_to_run_is_not_covered_by_the_cap(load):
+    assert outcomes(StandIn(TOY, (Fault(from_size=3, to_size=3), Fault(from_size=7))), load) == {("batch_divergent", 2)}
+
+
+@pytest.mark.parametrize("load", [None, STEADY], ids=["idle", "steady"])
+def test_a_glaring_fault_does_not_hide_a_subtle_one_below_it(load):
+    standin = StandIn(TOY, (Fault(amount=0.02, to_size=4), Fault(from_size=5)), noise=4e-4)
+    result = examine_standin(standin, runner=load and Busy(standin, load, seed=0), can_contain=True)
+    assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1)
+
+
+@any_load
 def test_a_subtle_fault_does_not_pass_for_the_engines_own_error(load):
     assert outcomes(StandIn(TOY, (Fault(amount=0.02),), noise=4e-4), load) == {("batch_divergent", 1)}
 
@@ -146,7 +158,15 @@ def test_where_no_row_runs_alone_the_cap_is_an_experiment(fault):
 
 
 def test_a_right_answer_alone_makes_the_cap_no_experiment():
-    assert not any(result.provisional for result in results(StandIn(TOY, (Fault(),)), ONE_WAITING))
+    always_held = ONE_WAITING._replace(bare={(SURE, False): 100}, fenced={(SURE, False): 100})
+    assert not any(result.provisional for result in results(StandIn(TOY, (Fault(),)), always_held))
+
+
+@both_ways
+def test_single_rows_that_never_surely_ran_alone_are_named(reference):
+    for result in results(StandIn(TOY), NEVER_ALONE, reference):
+        assert result.verdict == ("healthy" if reference else "inconclusive")
+        assert result.unchecked[0].startswith("batches of 1")
 
 
 def test_with_no_row_alone_and_no_reference_nothing_is_claimed():

@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler"), pytes
 NAME = "segformer.fp32"
 STARTS = [(0, True), (3, True), (3, False), (3, True), (0, True), (3, True)]
 """How many clients, and whether there is a reference. One of each kind comes first, in case time runs out."""
-PATIENCE_SECONDS = 45
-LAST_START_SECONDS = 190
-"""Into the test. With the patience, that keeps it to about four minutes of a GPU host."""
+PATIENCE_SECONDS = 60
+LAST_START_SECONDS = 280
+"""Into the test. With the patience, that keeps it to about six minutes of a GPU host."""
 
 
 def restore(triton, server, pristine, reference):
@@ -56,7 +56,7 @@ def test_serve_caps_segformer_at_one_idle_and_beside_clients(exported, start_tri
     began = time.monotonic()
     deploy(tmp_path / "pristine", source := exported(NAME))
     samples = samples_of(source, 4)
-    triton = start_triton("explicit", *LOCAL_TRITON_ARGUMENTS, auto_complete=True)
+    triton = start_triton("explicit", *LOCAL_TRITON_ARGUMENTS)
     lines, outcomes, passed = [f"{tensorrt}: ready after {time.monotonic() - began:.0f} s"], [], False
     try:
         with connect(triton) as server:

@@ -54,9 +54,9 @@ def check_beside(triton, model, load, reference=True, **settings):
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        ("right", ("healthy", 8)),
+        pytest.param("right", ("healthy", 8), marks=pytest.mark.slow),
         ("from_two", ("batch_divergent", 1)),
-        ("from_five", ("batch_divergent", 4)),
+        pytest.param("from_five", ("batch_divergent", 4), marks=pytest.mark.slow),
         pytest.param("any_size", ("wrong", None), marks=pytest.mark.slow),
     ],
 )
@@ -77,7 +77,7 @@ def test_steady_traffic_neither_hides_nor_makes_a_fault_even_with_no_reference(t
 
 @pytest.mark.parametrize(
     ("load", "reference"),
-    [(SATURATED, True), pytest.param(STEADY, False, marks=pytest.mark.slow)],
+    [pytest.param(SATURATED, True, marks=pytest.mark.slow), (STEADY, False)],
     ids=["saturated", "steady with no reference"],
 )
 def test_a_fault_that_needs_load_is_seen_under_load(triton, load, reference):
@@ -109,6 +109,7 @@ def test_probes_take_the_last_priority_level(triton):
     assert set(re.findall(r"model: levels, .* priority: (\d)", triton.log()[logged:])) == {"3"}
 
 
+@pytest.mark.slow
 def test_clients_that_starve_the_last_level_hide_no_fault(triton):
     result, clients = check_beside(triton, "levels", {"clients": 24})
     assert result.verdict == "batch_divergent", result.reason

@@ -19,12 +19,13 @@ def clients_of(memory, first, now=0, **batcher):
     return Clients(queue_policy(config), memory, first, now)
 
 
-def after_a_probe_of_32(first, failures):
-    clients = clients_of(memory := ClientMemory(), first)
+def after_a_probe_of_32(memory, first, failures):
+    clients = clients_of(memory, first)
     clients.count_own(32)
-    clients.observe(counted({2: first.executions_by_size.get(2, 0) + 50, 32: 1}, failures), 0, full=Counter([32]))
+    executions = Counter(first.executions_by_size) + Counter({2: 50, 32: 1})
+    clients.observe(counted(executions, failures), 0, full=Counter([32]))
     clients.note_failures(32, now=0)
-    return clients, memory
+    return clients
 
 
 def test_our_own_rows_are_no_clients():
@@ -34,16 +35,18 @@ def test_our_own_rows_are_no_clients():
     assert (clients.largest_batch, clients.why_unsafe((), 64)) == (0, None)
 
 
-def test_failures_beside_a_probe_halve_the_largest_for_later_checks_too():
-    clients, memory = after_a_probe_of_32(counted({}), failures=1)
+def test_failures_beside_a_probe_halve_the_largest_and_the_second_time_for_later_checks_too():
+    memory = ClientMemory()
+    clients = after_a_probe_of_32(memory, counted({}), failures=1)
     assert [bool(clients.why_unsafe((), rows)) for rows in (16, 17)] == [False, True]
-    assert clients_of(memory, counted({2: 90, 32: 1}, 1), now=300).why_unsafe((), 17)
-    assert not clients_of(memory, counted({2: 99, 32: 1}, 1), now=10**5).why_unsafe((), 17)
+    assert not clients_of(memory, counted({2: 10**5, 32: 1}, 1)).why_unsafe((), 17)
+    after_a_probe_of_32(memory, counted({2: 10**5, 32: 1}, 1), failures=5)
+    assert clients_of(memory, counted({2: 10**6, 32: 2}, 5), now=300).why_unsafe((), 17)
+    assert not clients_of(memory, counted({2: 10**7, 32: 2}, 5), now=10**5).why_unsafe((), 17)
 
 
 def test_failures_that_clients_have_anyway_are_not_blamed_on_us():
-    clients, _ = after_a_probe_of_32(counted({2: 500}, failures=20), failures=23)
-    assert not clients.why_unsafe((), 64)
+    assert not after_a_probe_of_32(ClientMemory(), counted({2: 500}, failures=20), failures=23).why_unsafe((), 64)
 
 
 def test_in_a_tight_queue_probes_double_until_requests_pile_up_behind_them():
@@ -60,7 +63,14 @@ def test_the_queue_counts_as_full_only_while_nearly_as_many_requests_are_under_w
     for now in range(1, 13):
         clients.observe(counted({2: 50 * now}, seconds=1.8 + 2 * now), now)
         full.append(clients.fill_the_queue)
-    assert full == [True] * 9 + [False] * 3
+    assert full == [True] * 7 + [False] * 5
+
+
+def test_our_own_wait_may_be_longer_than_triton_counts():
+    clients = clients_of(ClientMemory(), counted({}), default_queue_policy={"max_queue_size": 4})
+    clients.count_own(1, seconds=0.5)
+    clients.observe(counted({1: 2}, seconds=0.4), now=1)
+    assert not clients.fill_the_queue
 
 
 def test_only_a_timeout_that_rejects_counts_and_the_shortest_of_any_level():

@@ -86,3 +86,19 @@ def test_a_cap_that_was_an_experiment(repository, start_triton, tmp_path, fault,
     restarted.look()
     (again,) = restarted.observe("m", [never_alone])
     assert (again.verdict, again.provisional, served(first.server, "m")) == (verdict, False, [limit])
+
+
+def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(repository, start_triton, tmp_path):
+    config = toy_config(64, "dynamic_batching { default_queue_policy { default_timeout_microseconds: 700000 } }")
+    put_model(repository, "m", Fault(), config=config)
+    triton = start_triton("explicit", LOAD_ALL)
+    sidecar = SteppedSidecar(Settings(triton=triton.address, repository=(repository,), state_dir=tmp_path / "state"))
+    sidecar.check()
+    assert served(sidecar.server, "m") == [1]
+    put_model(repository, "m", config=config, seconds=0.004, seconds_per_row=0.012)
+    sidecar.server.load("m")
+    with traffic(triton.address, "m", fresh_samples(TOY), clients=1, pause=0.05):
+        sidecar.look()
+        mended = sidecar.check()
+    assert (mended.verdict, mended.unchecked[0][-6:]) == ("healthy", " to 64")
+    assert (served(sidecar.server, "m"), sidecar.is_quarantined("m")) == ([64], False)

@@ -1,12 +1,17 @@
-"""Tell early, by requests that no client can join, whether full batches are garbage."""
+"""Tell early, by requests that no client can join, whether full batches are plainly wrong."""
 
 from validator.errors import InferenceError
 from validator.examine.pool import Pool
 from validator.judge.limits import is_gross, reference_limit
-from validator.judge.outputs import compare
+from validator.judge.outputs import Key, Statistic, compare
 from validator.judge.recognise import choose_rules
 from validator.judge.weigh import WITNESSES
 from validator.probe.batches import covering
+from validator.settings import ModelSettings
+from validator.tensors import Tensors
+
+_AVERAGES_ROUNDING = 64
+"""In a row of fewer elements, the rounding of three samples can pass a limit by chance."""
 
 
 def has_glaring_fault(pool: Pool) -> bool:
@@ -23,9 +28,15 @@ def has_glaring_fault(pool: Pool) -> bool:
         for sample, outputs in zip(batch.samples, answer.rows, strict=True):
             if sample not in spoiled:
                 errors = compare(rules, outputs, {**entries[sample].alone, **entries[sample].reference}).errors
-                if any(is_gross(key, error, reference_limit(key, settings)) for key, error in errors.items()):
+                if any(_is_glaring(key, error, outputs, settings) for key, error in errors.items()):
                     spoiled.add(sample)
         if not spoiled:
             return False
         pool.prober.blame(answer)
     return len(spoiled) == len(entries)
+
+
+def _is_glaring(key: Key, error: float, outputs: Tensors, settings: ModelSettings) -> bool:
+    limit = reference_limit(key, settings)
+    is_long_row = key.statistic is Statistic.WHOLE and outputs[key.output].size >= _AVERAGES_ROUNDING
+    return is_gross(key, error, limit) or (is_long_row and error > limit.fault)

@@ -19,8 +19,19 @@ def gross_errors(pool: Pool, measurements: Measurements) -> tuple[int, ...]:
             sizes.append(row.size)
     for measured in (*measurements.batches, *measurements.merged):
         if _is_unexplained(pool, measurements, measured):
-            sizes.append(pool.least_size_run(measured.batch.size, measured.sure))
+            sizes.append(_least_size_run(pool, measured.batch.size, measured.sure))
     return tuple(sorted(sizes))
+
+
+def _is_certain(pool: Pool, size: int, sure: bool) -> bool:
+    """Beside clients, lagging statistics now and then pass a merged probe as sure. Alone, that must not count."""
+    return sure and not (size == pool.layout.smallest and pool.prober.clients)
+
+
+def _least_size_run(pool: Pool, size: int, sure: bool) -> int:
+    """The size to blame for a wrong answer. The smallest is blamed only if it is certain, as no cap cures that."""
+    layout = pool.layout
+    return size if _is_certain(pool, size, sure) else min(max(size, layout.smallest + 1), layout.largest)
 
 
 def _is_unexplained(pool: Pool, measurements: Measurements, measured: Measured) -> bool:
@@ -30,7 +41,7 @@ def _is_unexplained(pool: Pool, measurements: Measurements, measured: Measured) 
         return False
     if len(spoiled) >= WITNESSES and spoiled == set(measured.batch.samples):
         return True
-    if not pool.ran_as_sent(measured.batch.size, measured.sure):
+    if not _is_certain(pool, measured.batch.size, measured.sure):
         # Sent again, it would meet other kernels. No kernel rounds to NaN, though.
         return any(math.isinf(error) for row in measured.rows for error in row.difference.errors.values())
     rows = [pool.entries[sample].inputs for sample in measured.batch.samples]
@@ -42,7 +53,7 @@ def _is_unexplained(pool: Pool, measurements: Measurements, measured: Measured) 
 
 
 def _was_a_glitch_alone(pool: Pool, measurements: Measurements, row: Row) -> bool:
-    if not pool.ran_as_sent(row.size, pool.entries[row.sample].sure):
+    if not _is_certain(pool, row.size, pool.entries[row.sample].sure):
         return False
     try:
         entry = pool.again(row.sample)

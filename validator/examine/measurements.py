@@ -142,7 +142,8 @@ class Measurements:
         if not self.referenced:
             repeats = self.by_size[self._base]
             return bool(repeats) and not self.calls_for_a_look(repeats)
-        return any(self._entries[row.sample].sure and not _is_over([row], self.reference_limits) for row in self.alone)
+        right = [self._entries[row.sample] for row in self.alone if not _is_over([row], self.reference_limits)]
+        return len(right) >= len(self._entries) and any(entry.sure for entry in right)
 
     def batches_over_limit(self) -> list[Measured]:
         """Against the samples alone or against the reference. Without a confirmed fault this proves nothing."""

@@ -80,15 +80,6 @@ class Pool:
         known.set_result(entry.reference)
         return _entry(entry.inputs, entry.reference, self._ask_alone(entry.inputs, lambda: known))
 
-    def ran_as_sent(self, size: int, sure: bool) -> bool:
-        """Beside clients, lagging statistics now and then pass a merged probe as sure. Alone, that must not count."""
-        return sure and not (size == self.layout.smallest and self.prober.clients)
-
-    def least_size_run(self, size: int, sure: bool) -> int:
-        """The size to blame for a wrong answer. The smallest is blamed only if it is certain, as no cap cures that."""
-        layout = self.layout
-        return size if self.ran_as_sent(size, sure) else min(max(size, layout.smallest + 1), layout.largest)
-
     def _reference_for(self, sample: Sample) -> Tensors:
         return self.adapter.answer(sample.inputs) if self.adapter else sample.expected
 

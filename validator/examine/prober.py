@@ -1,10 +1,8 @@
 """Send one probe at a time, and spare the model's clients while doing so."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from validator.errors import Crowded, InferenceError
 from validator.probe.constraints import is_crowded_out
@@ -17,6 +15,9 @@ _SPOILT_BESIDE_ONE_CLIENT = 3
 """Wrong answers that may have been merged, at one size. But for us, a lone client would never be in a batch."""
 _SPOILT_BEFORE_A_CAP = 12
 """The same in a row, where clients batch by themselves. A cap then settles what fences could not."""
+_BYTES_OF_A_TRY = 2**24
+"""A try with this many bytes costs as much as two small ones."""
+_ROUNDS_OF_WAITING = 3
 _WAITS_FOR_ROOM = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
@@ -36,6 +37,8 @@ class Answer:
     rows: Sequence[Tensors]
     request: int
     as_sent: AsSent
+    cost: float = 1.0
+    """In small requests."""
 
     @property
     def weight(self) -> int:
@@ -62,9 +65,11 @@ class Prober:
         self._can_contain = can_contain
         self._shared = runner if isinstance(runner, SharedRunner) else None
         self._requests = 0
-        self._spoilt: Counter[int] = Counter()
-        self._yields = {False: [AsSent.LIKELY.value], True: [AsSent.LIKELY.value]}
-        """The weights of single rows without a fence and with one, each after a hopeful first guess."""
+        self._spoilt: dict[int, list[float]] = {}
+        """By size, the cost of each answer in the last run of spoilt ones."""
+        self._gained, self._spent = {False: 2.0, True: 2.0}, {False: 1.0, True: 1.0}
+        """The weight and the cost of single rows without a fence and with one, from a hopeful first guess."""
+        self._rounds_waited = 0
         self._rest_until = 0.0
         self.clients = 0
         """As in `Reply`, over the whole check."""
@@ -84,22 +89,24 @@ class Prober:
                 return
             apart = self._fences_singles() if is_single else attempt > 0 or bool(self._spoilt)
             answer = self.send(layout, rows, apart)
-            self._yields[apart] += [answer.weight] * is_single
+            if is_single:
+                self._gained[apart] += answer.weight
+                self._spent[apart] += answer.cost
             yield answer
 
     def blame(self, answer: Answer) -> None:
         """It was wrong, and so were those of any clients that it was merged with."""
-        size = len(answer.rows)
-        self._spoilt[size] = 0 if answer.weight >= AsSent.LIKELY.value else self._spoilt[size] + 1
+        run = self._spoilt.setdefault(len(answer.rows), [])
+        run[:] = [] if answer.weight >= AsSent.LIKELY.value else [*run, answer.cost]
 
     def clear(self, answer: Answer) -> None:
         """It was right, which ends a run of spoilt ones."""
-        if self.clients > 1 and self._spoilt[len(answer.rows)]:
-            self._spoilt[len(answer.rows)] = 0
+        if self.clients > 1:
+            self._spoilt.get(len(answer.rows), []).clear()
 
     def send(self, layout: Layout, rows: Sequence[Tensors], apart: bool = False) -> Answer:
         inputs, crowded = layout.join(rows), Crowded("its queue had no room for our requests")
-        for wait in _WAITS_FOR_ROOM:
+        for wait in _WAITS_FOR_ROOM if self._rounds_waited < _ROUNDS_OF_WAITING else (0,):
             try:
                 reply = self._infer(inputs, len(rows), apart)
             except InferenceError as error:
@@ -114,7 +121,11 @@ class Prober:
                     f"the response cache answered batch {len(rows)} in place of the engine; "
                     "use other `samples` or no --seed, or turn `response_cache` off"
                 )
-            return Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent)
+            self._rounds_waited = 0
+            sent = sum(values.nbytes for values in inputs.values()) * (1 + reply.extra_rows / len(rows))
+            cost = 1 + sent // _BYTES_OF_A_TRY
+            return Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent, cost)
+        self._rounds_waited += 1
         raise crowded
 
     def _infer(self, inputs: Tensors, size: int, apart: bool) -> Reply:
@@ -133,10 +144,11 @@ class Prober:
 
     def _fences_singles(self) -> bool:
         """Fences fail where requests take long to arrive, and a bare row where the engine is never idle."""
-        bare, fenced = (fmean(self._yields[apart]) for apart in (False, True))
-        return fenced > bare or bool(self._shared and self._shared.holds_requests)
+        bare, fenced = (self._gained[apart] / self._spent[apart] for apart in (False, True))
+        return fenced > bare or bool(self.clients <= 1 and self._shared and self._shared.holds_requests)
 
     def _has_spoilt_enough(self, size: int) -> bool:
+        run = self._spoilt.get(size, [])
         if self.clients <= 1:
-            return self._spoilt[size] >= _SPOILT_BESIDE_ONE_CLIENT
-        return self._spoilt[size] >= (_SPOILT_BEFORE_A_CAP if self._can_contain else _MOST_TRIES)
+            return len(run) >= _SPOILT_BESIDE_ONE_CLIENT
+        return sum(run) >= _SPOILT_BEFORE_A_CAP if self._can_contain else len(run) >= _MOST_TRIES

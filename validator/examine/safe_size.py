@@ -6,11 +6,12 @@ from validator.examine.follow_up import follow_up
 from validator.examine.trials import Trials
 from validator.judge.outputs import Statistic
 from validator.judge.weigh import Grade, Reading, is_fault
-from validator.probe.batches import Batch, covering, swept_sizes
+from validator.probe.batches import POOL, Batch, covering, swept_sizes
 
 _EVERY_SIZE_UP_TO = 64
 """Every size costs the square of the limit in rows. Above this, and beside clients, the gaps are bisected."""
-_PATIENCE = 16
+_CONFIDENCE = 4
+_ROUNDS = 3
 _BATCHES_IF_ERRATIC = 4
 
 
@@ -62,14 +63,10 @@ class Climb:
     def _is_right(self, size: int) -> bool:
         trials, measurements = self._trials, self._trials.measurements
         rows = measurements.by_size[size]
-        batches = _BATCHES_IF_ERRATIC if self._is_erratic else 2 - trials.is_shared
-        if not trials.is_shared:
-            trials.send(Batch((trials.samples[-1],) * trials.base))
-        for batch in covering(size, trials.samples, at_least=max(batches, self._instances)):
-            if (reading := measurements.weigh(rows)) and _is_over(reading):
-                break
-            if not trials.send(batch, _PATIENCE) and not rows:
-                break
+        self._try(size)
+        if measurements.referenced and len(trials.samples) < POOL and rows and not measurements.calls_for_a_look(rows):
+            trials.grow(POOL - len(trials.samples))  # A milder fault shows only against the engine's own error.
+            self._try(size)
         if not rows and size not in trials.refused:
             why = trials.failures.get(size) or trials.unchecked.get(size, "the response cache answered")
             self.caveat = f"the cap stays below batch {size}, which could not be checked: {why}"
@@ -85,6 +82,19 @@ class Climb:
         else:
             self.caveat = f"the cap stays below batch {size}, which is in doubt: it is off by {reading.error:.2g}"
         return False
+
+    def _try(self, size: int) -> None:
+        trials, measurements = self._trials, self._trials.measurements
+        if (reading := measurements.weigh(measurements.by_size[size])) and _is_over(reading):
+            return
+        if not trials.is_shared:
+            trials.send(Batch((trials.samples[-1],) * trials.base))
+        batches = _BATCHES_IF_ERRATIC if self._is_erratic else 2 - trials.is_shared
+        # A cap is for good, so a queue that is full for a few seconds must not lower it.
+        for _ in range(_ROUNDS):
+            trials.insist(size, max(batches, self._instances), _CONFIDENCE)
+            if size not in trials.unchecked:
+                return
 
 
 def _is_over(reading: Reading) -> bool:

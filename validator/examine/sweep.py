@@ -10,15 +10,15 @@ from validator.examine.follow_up import follow_up_alone, follow_up_batches, foll
 from validator.examine.gross import gross_errors
 from validator.examine.pool import Pool
 from validator.examine.safe_size import Climb
-from validator.examine.trials import Trials
+from validator.examine.trials import ALWAYS_MERGED, CERTAIN, Trials
 from validator.judge.distance import rough_distance
 from validator.judge.verdict import Sweep
 from validator.judge.weigh import Reading, gravest, is_fault
-from validator.probe.batches import EVERY_SIZE_UP_TO, Batch, covering, plan_sweep
+from validator.probe.batches import EVERY_SIZE_UP_TO, POOL, Batch, plan_sweep
 from validator.system.text import spans
 
 _PATIENCE_FOR_SMALL_SIZES = 3
-_MOST_TRIES_TO_BE_SURE = 16
+_CONFIDENCE_FOR_SMALL_SIZES = 3
 _RANDOM_BY_DESIGN = 1e-3
 
 
@@ -32,7 +32,7 @@ class ShapeSweep:
         """`required` sizes were wrong once, so they get more than the single batch of a sweep."""
         trials, measurements, entries = self._trials, self._measurements, self._pool.entries
         follow_up_alone(trials)
-        batched = self._search(plan_sweep(sizes, len(entries), self._instances, rng), required)
+        batched = self._search(sizes, required, rng)
         safe_size, only_merged, notes = None, False, []
         if batched and is_fault(batched):
             climb = Climb(trials, self._instances, batched)
@@ -69,33 +69,29 @@ class ShapeSweep:
             gross_errors=() if faults else gross_errors(self._pool, measurements),
             failures=tuple(reason for _, reason in sorted(trials.failures.items())),
             unchecked=unchecked,
-            too_busy=bool(unchecked) and len(compared) == 1,
+            too_busy=bool(unchecked) and (len(compared) == 1 or not (trials.ran_alone or measurements.referenced)),
             doubts=self._doubts_under_load(),
             notes=tuple(filter(None, [*notes, self._refusals()])),
             measurements=measurements.for_report(shape),
             evidence=evidence_of(trials, alone, batched),
         )
 
-    def _search(self, plan: Sequence[Batch], required: Collection[int]) -> Reading | None:
+    def _search(self, sizes: Sequence[int], required: Collection[int], rng: np.random.Generator) -> Reading | None:
         """The gravest reading in batches. None if the engine is wrong alone, since no size then matters."""
         trials, batched = self._trials, None
         is_wrong_alone = is_fault(self._measurements.weigh_alone())
-        if (
-            self._is_glaring
-            and not is_wrong_alone
-            and (fault := repeat(trials, self._pool.largest, trials.samples, []))
-        ):
-            return fault
-        small = {batch.size for batch in plan if self._base < batch.size <= EVERY_SIZE_UP_TO}
+        if self._is_glaring and not is_wrong_alone:
+            if fault := repeat(trials, self._pool.largest, trials.samples, []):
+                return fault
+            trials.grow(max(0, POOL - len(trials.samples)))
+        plan = plan_sweep(sizes, len(trials.samples), self._instances, rng)
         # Beside clients a doubt is settled before the sweep goes on, and the small sizes show what large ones cost.
         for is_first_pass in (True, False):
             seen = len(self._measurements.batches)
             plan = [batch for batch in plan if not self._send(batch, is_first_pass)]
-            # What went wrong in a merged batch may be a size that our own probes only seemed to run at.
-            missed = small - trials.ran_as_sent if self._measurements.wrong_when_merged() else set()
-            for size in sorted({*required, *missed}):
+            for size in sorted(set(sizes) | set(required)):
                 if not (is_first_pass and self._must_wait(size)):
-                    self._insist_on(size)
+                    self._make_sure_of(size, size in required)
             if not is_wrong_alone and len(self._measurements.batches) > seen:
                 batched = follow_up_batches(trials)
             if is_fault(batched) or not (trials.is_shared and plan):
@@ -116,14 +112,14 @@ class ShapeSweep:
     def _must_wait(self, size: int) -> bool:
         return self._trials.is_shared and bool(self._trials.last_failed) and size < self._pool.largest
 
-    def _insist_on(self, size: int) -> None:
-        """Visit every instance with every sample, and go on until one batch is known to have run as sent."""
-        batches = covering(size, self._trials.samples, at_least=max(2, self._instances))
-        for number in range(len(batches) + _MOST_TRIES_TO_BE_SURE):
-            if size in self._trials.ran_as_sent and (number >= len(batches) or self._must_wait(size)):
-                return
-            if not self._trials.send(batches[number % len(batches)], _MOST_TRIES_TO_BE_SURE):
-                return
+    def _make_sure_of(self, size: int, was_wrong_once: bool) -> None:
+        trials, confidence = self._trials, self._trials.confidence[size]
+        if was_wrong_once:
+            trials.insist(size, max(2, self._instances), CERTAIN)
+        elif self._base < size <= EVERY_SIZE_UP_TO and confidence < CERTAIN and self._measurements.wrong_when_merged():
+            trials.insist(size, 1, CERTAIN)  # The merged batch may have had a size that our own only seemed to run at.
+        elif self._base < size <= EVERY_SIZE_UP_TO and 0 < confidence < _CONFIDENCE_FOR_SMALL_SIZES:
+            trials.insist(size, 1, _CONFIDENCE_FOR_SMALL_SIZES)
 
     def _sizes_wrong(self, faults: Sequence[Reading], only_merged: bool) -> frozenset[int]:
         if not faults:
@@ -140,15 +136,16 @@ class ShapeSweep:
                     raise SampleError(f"output {name} is random by design, in the reference too; `ignore` it")
 
     def _unchecked(self) -> tuple[tuple[str, str], ...]:
-        left = self._trials.unchecked
-        checked = sorted(size for size, rows in self._measurements.by_size.items() if rows)
-        phrases = []
-        for why in dict.fromkeys(left.values()):
-            sizes = [size for size in left if left[size] == why]
-            if self._pool.largest in sizes:  # With the sizes between those of the sweep.
-                sizes += range(max([self._base, *checked]) + 1, self._pool.largest)
-            phrases.append((f"batches of {spans(sizes)}", f"under this load {why}"))
-        return tuple(phrases)
+        left, largest = dict(self._trials.unchecked), self._pool.largest
+        if largest in left:  # With the sizes between those of the sweep.
+            checked = max([self._base, *(each.batch.size for each in self._measurements.batches)])
+            left |= dict.fromkeys(range(checked + 1, largest), left[largest])
+        if not self._trials.ran_alone:
+            left[self._base] = ALWAYS_MERGED
+        return tuple(
+            (f"batches of {spans(size for size in left if left[size] == why)}", f"under this load {why}")
+            for why in dict.fromkeys(left.values())
+        )
 
     def _refusals(self) -> str:
         refused = sorted(self._trials.refused)

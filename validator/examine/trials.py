@@ -1,5 +1,6 @@
 """Send batches of one shape, and file each answer under the size that it ran at."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,13 +9,14 @@ from validator.examine.measurements import Measured, Measurements
 from validator.examine.pool import Pool
 from validator.examine.prober import Answer, OnlyCached, one_ran_as_sent
 from validator.judge.weigh import Row
-from validator.probe.batches import POOL, Batch
+from validator.probe.batches import POOL, Batch, covering
 from validator.probe.constraints import refuses_batch_size
 from validator.runners.base import AsSent
 from validator.tensors import Tensors
 
+CERTAIN = 16
 _LARGEST_POOL = 4 * POOL
-_ALWAYS_MERGED = "Triton merged our probes with clients' requests"
+ALWAYS_MERGED = "Triton merged our probes with clients' requests"
 
 
 class Trials:
@@ -25,8 +27,8 @@ class Trials:
         self.refused: set[int] = set()
         self.unchecked: dict[int, str] = {}
         """Why the load left a size without an answer."""
-        self.ran_as_sent: set[int] = set()
-        """Sizes that surely or very likely did."""
+        self.confidence: Counter[int] = Counter()
+        """That a size has run as sent: one point for each batch that possibly did, or else `CERTAIN`."""
         self.last_failed: dict[int, tuple[Measured, Answer]] = {}
         self.fresh: Sequence[int] = ()
         if not self.measurements.keys:
@@ -41,9 +43,13 @@ class Trials:
     def is_shared(self) -> bool:
         return self.pool.prober.clients > 0
 
-    def grow(self) -> bool:
+    @property
+    def ran_alone(self) -> bool:
+        return self.confidence[self.base] >= CERTAIN or any(entry.sure for entry in self.pool.entries)
+
+    def grow(self, count: int = POOL) -> bool:
         try:
-            added = self.pool.grow(POOL) if len(self.samples) < _LARGEST_POOL else range(0)
+            added = self.pool.grow(count) if len(self.samples) < _LARGEST_POOL else range(0)
         except Unsafe:
             added = range(0)
         self._admit(added)
@@ -72,6 +78,16 @@ class Trials:
         self.failures[batch.size] = failure
         return ()
 
+    def insist(self, size: int, at_least: int, confidence: int) -> None:
+        """Send every sample, and go on until the size can be trusted to have run as sent, or until it is wrong."""
+        batches = covering(size, self.samples, at_least)
+        for number in range(len(batches) + confidence):
+            if number >= len(batches) and self.confidence[size] >= confidence:
+                return
+            rows = self.send(batches[number % len(batches)], patience=CERTAIN)
+            if not rows or (self.is_shared and self.measurements.is_over_limit(self.measurements.batches[-1])):
+                return
+
     def send_to_merge(self, batch: Batch) -> Measured | None:
         """With no fence, so that the batcher may join it to clients' requests."""
         try:
@@ -92,14 +108,16 @@ class Trials:
                 if one_ran_as_sent(wrong):
                     return self._file(replace(measured, sure=True, may_be_padded=False), answer)
             elif answer.weight:
-                prober.clear(answer)
+                (prober.blame if measurements.calls_for_a_look(measured.rows) else prober.clear)(answer)
                 return self._file(measured, answer)
             else:
                 patience -= 1
+                if measurements.calls_for_a_look(measured.rows):
+                    prober.blame(answer)
             measurements.merged.append(measured)
             if not patience:
                 break
-        self._leave_unchecked(batch.size, _ALWAYS_MERGED)
+        self._leave_unchecked(batch.size, ALWAYS_MERGED)
         return ()
 
     def _file(self, measured: Measured, answer: Answer) -> Sequence[Row]:
@@ -112,8 +130,7 @@ class Trials:
             return ()
         measurements.add(measured)
         self.unchecked.pop(size, None)
-        if answer.weight >= AsSent.LIKELY.value:
-            self.ran_as_sent.add(size)
+        self.confidence[size] += CERTAIN if answer.weight >= AsSent.LIKELY.value else 1
         if looks_wrong:
             smallest = min(self.last_failed, default=size)
             self.last_failed = {smallest: self.last_failed[smallest]} if smallest < size else {}
@@ -121,8 +138,7 @@ class Trials:
         return measured.rows
 
     def _leave_unchecked(self, size: int, why: str) -> None:
-        is_known_alone = size == self.base and any(entry.sure for entry in self.pool.entries)
-        if not (self.measurements.by_size[size] or is_known_alone):
+        if size > self.base and not self.measurements.by_size[size]:
             self.unchecked[size] = why
 
     def _inputs(self, batch: Batch) -> list[Tensors]:

@@ -26,7 +26,7 @@ class Sweep:
     only_merged: bool = False
     """The fault showed only in probes that may have been merged with clients' requests."""
     right_alone: bool = True
-    """Some sample was answered rightly in a request that surely ran alone."""
+    """Every sample was answered rightly in a request of its own, and one of those surely ran alone."""
     worse_alone: bool = False
     outputs_vary: bool = True
     worst_against_reference: float | None = None
@@ -42,7 +42,7 @@ class Sweep:
     unchecked: tuple[tuple[str, str], ...] = ()
     """Which batches were left out, and why."""
     too_busy: bool = False
-    """They were all the batches there are."""
+    """What was left is too little for a verdict."""
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     measurements: tuple[Measurement, ...] = ()

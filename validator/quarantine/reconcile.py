@@ -49,7 +49,9 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     # Only in explicit mode can we learn whether a plan that replaced the faulty one is being served.
     if record.desired.by_hand and (change.seen.mode == "explicit" or not change.seen.doubted):
         record = policy.about(record, hashes_of(change.engines))
-    record = vetted(Change(record, change.seen, world.settings), world.triton)
+    # Gross errors call for a cap of 1 whether or not the engine takes a single row.
+    is_guess = any(each.result.gross_errors for each in state.findings if each.key.model == record.model)
+    record = vetted(Change(record, change.seen, world.settings), world.triton, not (record.desired.by_hand or is_guess))
     return observe(record, state, world)
 
 

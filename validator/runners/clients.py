@@ -13,7 +13,7 @@ from validator.triton.server import Statistics
 _SHARE_OF_TIMEOUT = 0.5
 """The rest is for the wait that clients have anyway."""
 _USUAL_FAILURES_TIMES = 3
-_FADING = 0.95
+_SMOOTHING = 0.2
 """A request is counted when it ends, so a stalled queue reads as an empty one for a moment."""
 _BACK_OFF_SECONDS = 6 * 3600
 WATCH_SECONDS = 0.25
@@ -42,8 +42,8 @@ class ClientMemory:
 
     last: Statistics | None = None
     harmful_rows: float = math.inf
-    """Clients failed while this many rows of ours ran."""
-    harmful_until: float = 0.0
+    """Clients failed while this many rows of ours ran, and in an earlier check too, so it is hardly chance."""
+    harmed_at: float = -math.inf
 
 
 class Clients:
@@ -54,8 +54,8 @@ class Clients:
         self._pace: dict[Hashable, tuple[int, float]] = {}
         self.largest_batch = 0
         """The most rows of theirs in one execution; 0 until they have been seen."""
-        if now > memory.harmful_until:
-            memory.harmful_rows = math.inf
+        self._harmed_before = now - memory.harmed_at < _BACK_OFF_SECONDS
+        self._harmful_rows = memory.harmful_rows = memory.harmful_rows if self._harmed_before else math.inf
         if memory.last and first.rows > memory.last.rows:
             self.largest_batch = max(Window(memory.last, first).executions, default=1)
         self._last = memory.last = first
@@ -75,8 +75,8 @@ class Clients:
             self.largest_batch = max(1, self.largest_batch, *rows)
         earlier, then = self._counted_from
         if now - then >= WATCH_SECONDS:  # Little's law.
-            seconds = counted.request_seconds - earlier.request_seconds - self._own_seconds
-            self._under_way = max(seconds / (now - then), _FADING * self._under_way)
+            seconds = max(0.0, counted.request_seconds - earlier.request_seconds - self._own_seconds)
+            self._under_way += (seconds / (now - then) - self._under_way) * (_SMOOTHING if self._under_way else 1)
             self._counted_from, self._own_seconds = (counted, now), 0.0
 
     @property
@@ -99,8 +99,9 @@ class Clients:
         if self.largest_batch and failed > _USUAL_FAILURES_TIMES * math.ceil(usual):
             self._own_failures += failed
             if rows > self.largest_batch:
-                self._memory.harmful_rows = min(self._memory.harmful_rows, rows)
-                self._memory.harmful_until = now + _BACK_OFF_SECONDS
+                self._harmful_rows, self._memory.harmed_at = min(self._harmful_rows, rows), now
+                if self._harmed_before:
+                    self._memory.harmful_rows = self._harmful_rows
 
     def why_unsafe(self, shape: Hashable, rows: int, requests: int = 1) -> str | None:
         """Why `rows` of ours, in this many requests at once, might make a client fail."""
@@ -109,7 +110,7 @@ class Clients:
             return None
         if policy.timeout and rows * self._pace.get(shape, (0, 0.0))[1] > _SHARE_OF_TIMEOUT * policy.timeout:
             return f"clients would near their queue timeout of {1000 * policy.timeout:g} ms"
-        if rows > max(self._memory.harmful_rows / 2, self.largest_batch):
+        if rows > max(self._harmful_rows / 2, self.largest_batch):
             return "clients' requests failed beside a larger probe"
         if policy.is_tight and (requests > 1 or rows > self._rows_within_queue()):
             return f"clients would overflow their `max_queue_size` of {policy.size}"

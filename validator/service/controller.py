@@ -153,7 +153,8 @@ class QuarantineController:
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in verdicts)
         trial_over = not (undecided and 0 < model.trial_checks < _TRIAL_CHECKS)
         with self._guarded(name), self._locked(wait) as locked:
-            world = self._world(name, trial_over and not all(map(policy.is_proof, verdicts)))
+            is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
+            world = self._world(name, trial_over and not is_proven)
             self._watch_for_polling(name, world)
             response = Response(name, locked, world, self.findings)
             response.to_verdicts(self._own_view(name), verdicts, model.was_faulty, trial_over)

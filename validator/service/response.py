@@ -65,7 +65,7 @@ class Response:
         self._findings.weigh(self._name, results)
         record = self._locked.put(policy.blaming(record, results))
         sizes = sizes_seen_wrong(finding.result for finding in self._findings.of(self._name))
-        proven = all(policy.is_proof(result) and not untried(result, sizes) for result in results)
+        proven = all(policy.is_proof(record, result) and not untried(result, sizes) for result in results)
         if proven and policy.ran_at_full_size(record, results):
             self._release(record, "a private copy of the new engine is right at full size")
 

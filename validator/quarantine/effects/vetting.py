@@ -18,8 +18,11 @@ from validator.runners.wire import encode
 from validator.system.memory import request_byte_limit
 
 
-def vetted(change: Change, triton: TritonControl | None) -> Quarantine:
-    """The record, with all that its measure needs to know of this model. Changes nothing."""
+def vetted(change: Change, triton: TritonControl | None, was_probed: bool = False) -> Quarantine:
+    """The record, with all that its measure needs to know of this model. Changes nothing.
+
+    `was_probed` says that a check has just run within the cap. One more request could only spoil a client's answer.
+    """
     record, own = change.record, change.on_disk.own or change.in_triton.own
     if own is None or record.measure is None:
         where = " and is not served" if triton else ""
@@ -36,7 +39,7 @@ def vetted(change: Change, triton: TritonControl | None) -> Quarantine:
     if measure.action == "fallback":
         measure = fallback_for(change, triton, config, limit)
     elif measure.action == "cap" and not 0 < config.max_batch_size <= measure.limit:
-        measure = _with_profiles(change, triton, config, measure)
+        measure = _with_profiles(change, triton, config, measure, was_probed)
     return record.with_applied(
         measure=measure, vetted=fingerprint(config), original_limit=limit, limit_was_filled_in=not config.max_batch_size
     )
@@ -54,12 +57,14 @@ def _limit_as_served(change: Change) -> int | None:
     return int(change.origins[change.model].config.max_batch_size or change.served.config.max_batch_size)
 
 
-def _with_profiles(change: Change, triton: TritonControl | None, config: ModelConfig, measure: Measure) -> Measure:
+def _with_profiles(
+    change: Change, triton: TritonControl | None, config: ModelConfig, measure: Measure, was_probed: bool
+) -> Measure:
     """With the profiles that it must drop, where those can be known before a load."""
     several, limit = len(profiles_of(config)) > 1, measure.limit
     if triton and change.served:
         served = change.served.config
-        if not _was_just_probed(change):
+        if not (was_probed and (len(change.engines) <= 1 or change.settings.dry_run)):
             size, max_bytes = min(limit, served.max_batch_size or limit), change.settings.max_request_bytes
             _require_batch_runs(triton, served, size, request_byte_limit(max_bytes))
         if change.model in change.lagging:
@@ -76,12 +81,6 @@ def _with_profiles(change: Change, triton: TritonControl | None, config: ModelCo
             f"installed, or keep the profiles that admit {limit} and set max_batch_size by hand"
         )
     return replace(measure, dropped_profiles=unfit or ())
-
-
-def _was_just_probed(change: Change) -> bool:
-    """The check that asks for this cap has run within it, and one more request could spoil a client's answer."""
-    is_first_of_one = not change.record.applied.vetted and len(change.engines) <= 1
-    return not change.record.desired.by_hand and (is_first_of_one or change.settings.dry_run)
 
 
 def _require_batch_runs(triton: TritonControl, served: ModelConfig, size: int, max_bytes: int) -> None:

@@ -65,7 +65,7 @@ def weighed(known: Finding | None, sighting: Finding, reloaded: bool) -> Finding
     known = replace(known, key=sighting.key, current=True, result=replace(known.result, version=fresh.version))
     known = replace(known, result=_after_check_under_cap(known.result, fresh))
     if is_trouble(fresh):
-        result, beneath = _layered(known, fresh)
+        result, beneath = _layered(known, fresh, known.judged_by == sighting.judged_by)
         unchanged = (_substance(result), _substance(beneath)) == (_substance(known.result), _substance(known.beneath))
         if unchanged and known.judged_by == sighting.judged_by and not reloaded:
             return replace(known, acquittals=0)
@@ -123,7 +123,7 @@ def _after_check_under_cap(known: ModelResult, fresh: ModelResult) -> ModelResul
     return known
 
 
-def _layered(known: Finding, fresh: ModelResult) -> tuple[ModelResult, ModelResult | None]:
+def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[ModelResult, ModelResult | None]:
     """The verdict that stands, and the one beneath it."""
     was_wrong = known.result.verdict is Verdict.WRONG
     if fresh.verdict is Verdict.WRONG:
@@ -132,7 +132,7 @@ def _layered(known: Finding, fresh: ModelResult) -> tuple[ModelResult, ModelResu
         return fresh, None if known.result.provisional else known.result
     if not was_wrong:
         return _merged(known.result, fresh), None
-    if fresh.provisional:  # It is the question that the verdict `wrong` has answered.
+    if fresh.provisional and same_settings:  # It is the question that the verdict `wrong` has answered.
         return known.result, known.beneath
     in_batches = _merged(known.beneath or replace(fresh, gross_errors=()), fresh)
     right_alone = fresh.verdict.faulty and (fresh.reference or not known.result.reference)

@@ -21,7 +21,7 @@ def desired(
     was_faulty: bool,
 ) -> Measure | Literal["keep", "release", "undo", "drop"]:
     """`standing` has a verdict for every served version. `was_faulty` says that one was known before this check."""
-    proven = all(map(is_proof, standing)) and ran_at_full_size(record, standing)
+    proven = all(is_proof(record, result) for result in standing) and ran_at_full_size(record, standing)
     if record and record.desired.phase == "forced":
         unexcused = [result for result in standing if not _is_excused(record, result)]
         if wanted := measure_for(unexcused, settings):
@@ -100,7 +100,7 @@ def wanting_for(
 def blaming(record: Quarantine, standing: Sequence[ModelResult], trial_over: bool = False) -> Quarantine:
     """Extend it to the faulty engines and, once their trial is over, to those that did not pass it."""
     failed_trial = trial_over and record.status.on_trial and ran_at_full_size(record, standing)
-    blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(each))]
+    blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(record, each))]
     if blamed and record.status.on_trial and ran_at_full_size(record, standing):
         record = record.with_status(effect="served")  # So that putting it back counts as a revert.
     if record.desired.provisional and not any(result.provisional for result in standing):
@@ -129,9 +129,12 @@ def rolled_back(record: Quarantine, why: str, now: float) -> Quarantine:
     return back.with_desired(phase="held", proven=()).with_status(effect="pending")
 
 
-def is_proof(result: ModelResult) -> bool:
-    """Healthy, and seen to run as sent at its limit. Beside clients, no smaller size may ever be certain."""
-    return result.verdict is Verdict.HEALTHY and max(result.sizes_confirmed, default=0) >= (result.max_batch_size or 0)
+def is_proof(record: Quarantine | None, result: ModelResult) -> bool:
+    """Healthy, and seen to run as sent at its limit. Where that may not be sent, above the cap will do."""
+    needed = result.max_batch_size or 0
+    if result.unchecked and record and record.measure and record.measure.limit:
+        needed = min(needed, record.measure.limit + 1)
+    return result.verdict is Verdict.HEALTHY and max(result.sizes_confirmed, default=0) >= needed
 
 
 def ran_at_full_size(record: Quarantine | None, results: Sequence[ModelResult]) -> bool:
