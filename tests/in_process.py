@@ -7,6 +7,7 @@ import onnx
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import toy_onnx
 from validator.examine import CheckOptions, examine
+from validator.examine.prober import ignore
 from validator.onnx_file import graph_signature
 from validator.results import ReferenceInfo
 from validator.settings import Settings
@@ -34,7 +35,15 @@ def served_signature(graph, max_batch_size):
 
 
 def examine_standin(
-    standin, limit=8, reference=True, model=None, runner=None, also_sizes=(), can_contain=False, **settings
+    standin,
+    limit=8,
+    reference=True,
+    model=None,
+    runner=None,
+    also_sizes=(),
+    can_contain=False,
+    on_step=ignore,
+    **settings,
 ):
     """`reference` is True for the stand-in's own graph, False for none, or another graph."""
     graph = standin.onnx if reference is True else reference
@@ -45,5 +54,5 @@ def examine_standin(
         runner or StandInRunner(standin),
         InProcessReference(graph) if graph else None,
         Settings.model_validate({"seed": 1, "models": {"m": model or {}}, **settings}),
-        CheckOptions(also_sizes=frozenset(also_sizes), can_contain=can_contain),
+        CheckOptions(on_step, also_sizes=frozenset(also_sizes), can_contain=can_contain),
     )

@@ -196,6 +196,17 @@ def test_no_size_between_a_wrong_one_and_the_limit_is_sent(load):
     assert set(runner.sent) - {4} == {1, 2, 3, 8}
 
 
+@pytest.mark.parametrize(
+    ("faults", "urgent"),
+    [((), False), ((Fault(from_size=1),), False), ((Fault(),), True)],
+    ids=["sound", "wrong", "cap"],
+)
+def test_only_a_check_that_a_cap_waits_for_goes_without_pauses(faults, urgent):
+    steps = []
+    examine_standin(StandIn(TOY, faults), can_contain=True, on_step=steps.append)
+    assert (steps[0].is_urgent, steps[-1].is_urgent) == (False, urgent)
+
+
 def test_padding_to_a_clients_length_is_no_fault():
     class Padded(Busy):
         def reply(self, rows, merged):

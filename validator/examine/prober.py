@@ -30,6 +30,8 @@ class ProbeEvent:
     size: int
     rows_sent: int
     seconds: float
+    is_urgent: bool = False
+    """A plain fault is being served, and a cap waits for the rest of the check."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Prober:
         self._gained, self._spent = {False: 2.0, True: 2.0}, {False: 1.0, True: 1.0}
         """The weight and the cost of single rows without a fence and with one, from a hopeful first guess."""
         self._rounds_waited = 0
-        self._rest_until = 0.0
+        self._rest_until, self._is_urgent = 0.0, False
         self.clients = 0
         """As in `Reply`, over the whole check."""
         self.rows_sent = 0
@@ -80,6 +82,9 @@ class Prober:
     def is_in_a_hurry(self) -> bool:
         """To find a safe size matters more than to chart the fault: probes cost clients, or a cap is waiting."""
         return self._can_contain or self.clients > 0
+
+    def hurry(self) -> None:
+        self._is_urgent = self._can_contain
 
     def tries(self, layout: Layout, rows: Sequence[Tensors]) -> Iterator[Answer]:
         """The same request again and again, until the caller has what it needs or too many answers were spoilt."""
@@ -139,7 +144,7 @@ class Prober:
         self._requests += 1
         self.rows_sent += size + reply.extra_rows
         self.busy_seconds += seconds
-        self._on_step(ProbeEvent(self._name, self._version, size, self.rows_sent, seconds))
+        self._on_step(ProbeEvent(self._name, self._version, size, self.rows_sent, seconds, self._is_urgent))
         return reply
 
     def _fences_singles(self) -> bool:

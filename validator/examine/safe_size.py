@@ -70,6 +70,8 @@ class Climb:
         if not rows and size not in trials.refused:
             why = trials.failures.get(size) or trials.unchecked.get(size, "the response cache answered")
             self.caveat = f"the cap stays below batch {size}, which could not be checked: {why}"
+            if any(each.batch.size == size for each in measurements.wrong_when_merged()):
+                self.caveat = f"batch {size} went wrong too, though clients' requests may have been merged with it"
             return False
         reading = measurements.weigh(rows)
         if reading and not reading.grade and measurements.calls_for_a_look(rows):

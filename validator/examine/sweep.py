@@ -81,6 +81,7 @@ class ShapeSweep:
         trials, batched = self._trials, None
         is_wrong_alone = is_fault(self._measurements.weigh_alone())
         if self._is_glaring and not is_wrong_alone:
+            self._pool.prober.hurry()
             if fault := repeat(trials, self._pool.largest, trials.samples, []):
                 return fault
             trials.grow(max(0, POOL - len(trials.samples)))

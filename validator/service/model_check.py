@@ -144,7 +144,7 @@ class ModelCheck:
             self.cost += step.seconds
             mention(step)
             self._require_current()
-            self._pause(step.seconds * (1 / settings.probe_duty - 1))
+            self._pause(0 if step.is_urgent else step.seconds * (1 / settings.probe_duty - 1))
 
         known = [each.result for each in self._controller.findings.of(self._name)]
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent == "cap"
