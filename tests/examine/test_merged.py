@@ -207,6 +207,20 @@ def test_only_a_check_that_a_cap_waits_for_goes_without_pauses(faults, urgent):
     assert (steps[0].is_urgent, steps[-1].is_urgent) == (False, urgent)
 
 
+def test_one_answer_that_seemed_right_does_not_outweigh_a_run_of_wrong_ones():
+    class SeemsRightOnce(Busy):
+        def infer(self, inputs, apart=False):
+            if len(inputs["x"]) != 3:
+                return super().infer(inputs, apart)
+            self.sent.append(3)
+            first = self.sent.count(3) == 1
+            outputs = StandInRunner.infer(self, {"x": np.resize(inputs["x"], (3 + first, 64))}).outputs
+            return Reply({"y": outputs["y"][:3]}, POSSIBLY, clients=3)
+
+    standin = StandIn(TOY, (Fault(from_size=3, to_size=3), Fault(from_size=8)))
+    assert outcomes(standin, STEADY, runner=SeemsRightOnce) == {("batch_divergent", 2)}
+
+
 def test_padding_to_a_clients_length_is_no_fault():
     class Padded(Busy):
         def reply(self, rows, merged):

@@ -67,13 +67,15 @@ class Climb:
         if measurements.referenced and len(trials.samples) < POOL and rows and not measurements.calls_for_a_look(rows):
             trials.grow(POOL - len(trials.samples))  # A milder fault shows only against the engine's own error.
             self._try(size)
+        reading = measurements.weigh(rows)
+        is_unsettled = trials.confidence[size] < _CONFIDENCE and not (reading and reading.grade)
+        if is_unsettled and any(each.batch.size == size for each in measurements.wrong_when_merged()):
+            self.caveat = f"batch {size} went wrong too, though clients' requests may have been merged with it"
+            return False
         if not rows and size not in trials.refused:
             why = trials.failures.get(size) or trials.unchecked.get(size, "the response cache answered")
             self.caveat = f"the cap stays below batch {size}, which could not be checked: {why}"
-            if any(each.batch.size == size for each in measurements.wrong_when_merged()):
-                self.caveat = f"batch {size} went wrong too, though clients' requests may have been merged with it"
             return False
-        reading = measurements.weigh(rows)
         if reading and not reading.grade and measurements.calls_for_a_look(rows):
             reading = follow_up(trials, size)  # Labels are judged by a vote, which needs each sample in every row.
         if not (reading and reading.grade):

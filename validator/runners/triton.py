@@ -55,8 +55,8 @@ class TritonRunner:
         policy = self._policy
         with suppress(InferenceError), as_inference_errors():
             clients = self._clients
-            is_unknown = (look_closely or policy.delay or policy.timeout) and not clients.largest_batch
-            if policy.merges and self._rows_seen and (policy.size or is_unknown):
+            is_delicate = look_closely or policy.delay or policy.timeout or policy.low_priority
+            if policy.merges and self._rows_seen and (policy.size or (is_delicate and not clients.largest_batch)):
                 time.sleep(WATCH_SECONDS + min(policy.delay, 1))
                 self._observe()
             return policy.merges and clients.largest_batch > 0
@@ -126,17 +126,19 @@ class TritonRunner:
         self, before: Statistics, size: int, fences: Counter[int], joinable: bool
     ) -> tuple[Window, set[int]]:
         """The sizes at which the probe may have run. It cannot have been part of an execution smaller than itself."""
-        deadline = time.monotonic() + _LONGEST_LAG_SECONDS
+        answered = time.monotonic()
         # A client's execution of our size could pass for ours, unless a fence is known to have run after it.
         may_mislead = joinable and not +fences and self._clients.largest_batch
         while True:
             window = Window(before, self._statistics())
             ran_at = {ran for ran in window.executions - fences if ran >= size}
             is_counted = ran_at and not fences - window.executions
+            # A cache hit is never counted as an execution, but the hit may as well be a client's.
+            patience = 5 * _USUAL_LAG_SECONDS if window.after.cache_hits > before.cache_hits else _LONGEST_LAG_SECONDS
             if may_mislead and ran_at == {size}:
                 may_mislead = False
                 time.sleep(_USUAL_LAG_SECONDS)
-            elif is_counted or window.after.cache_hits > before.cache_hits or time.monotonic() > deadline:
+            elif is_counted or time.monotonic() - answered > patience:
                 return window, ran_at
             else:
                 time.sleep(0.001)
