@@ -63,7 +63,7 @@ def test_the_queue_counts_as_full_only_while_nearly_as_many_requests_are_under_w
     for now in range(1, 13):
         clients.observe(counted({2: 50 * now}, seconds=1.8 + 2 * now), now)
         full.append(clients.fill_the_queue)
-    assert full == [True] * 7 + [False] * 5
+    assert full == [True] * 4 + [False] * 8
 
 
 def test_our_own_wait_may_be_longer_than_triton_counts():

@@ -13,8 +13,6 @@ from validator.triton.server import Statistics
 _SHARE_OF_TIMEOUT = 0.5
 """The rest is for the wait that clients have anyway."""
 _USUAL_FAILURES_TIMES = 3
-_SMOOTHING = 0.2
-"""A request is counted when it ends, so a stalled queue reads as an empty one for a moment."""
 _BACK_OFF_SECONDS = 6 * 3600
 WATCH_SECONDS = 0.25
 """Long enough to see steady clients, and to average how many of their requests are under way."""
@@ -50,7 +48,7 @@ class Clients:
     def __init__(self, policy: QueuePolicy, memory: ClientMemory, first: Statistics, now: float) -> None:
         self._policy, self._memory, self._first = policy, memory, first
         self._own_rows = self._own_failures = self._most_rows = 0
-        self._counted_from, self._own_seconds, self._under_way = (first, now), 0.0, 0.0
+        self._began, self._own_seconds, self._under_way = now, 0.0, 0.0
         self._pace: dict[Hashable, tuple[int, float]] = {}
         self.largest_batch = 0
         """The most rows of theirs in one execution; 0 until they have been seen."""
@@ -73,11 +71,9 @@ class Clients:
         if counted.rows - self._first.rows > self._own_rows:
             rows = (size - joinable if size >= joinable else size for size in theirs)
             self.largest_batch = max(1, self.largest_batch, *rows)
-        earlier, then = self._counted_from
-        if now - then >= WATCH_SECONDS:  # Little's law.
-            seconds = max(0.0, counted.request_seconds - earlier.request_seconds - self._own_seconds)
-            self._under_way += (seconds / (now - then) - self._under_way) * (_SMOOTHING if self._under_way else 1)
-            self._counted_from, self._own_seconds = (counted, now), 0.0
+        if now - self._began >= WATCH_SECONDS:  # Little's law.
+            seconds = counted.request_seconds - self._first.request_seconds - self._own_seconds
+            self._under_way = max(0.0, seconds) / (now - self._began)
 
     @property
     def fill_the_queue(self) -> bool:
