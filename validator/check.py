@@ -104,16 +104,16 @@ def check_model(
     undecided = replace(undecided, engine_sha256=sha256, started_at=time.time(), finished_at=time.time())
     profile = declared_profile(config) if builds_on_demand(config) else {}
     if profile is None and not settings.for_model(name).allow_rebuild:
-        return replace(undecided, reason=_WOULD_REBUILD, unchecked=("batches of any size",))
+        return replace(undecided, reason=_WOULD_REBUILD, unchecked=("all batch sizes",))
     profile = profile or {}
     full_batch_fits = all(highest[0] >= config.max_batch_size for _, highest in profile.values())
     fence_bytes = request_byte_limit(settings.max_request_bytes) if full_batch_fits else 0
-    runner = TritonRunner(server, config, version, fence_bytes, clients or ClientMemory())
+    runner = TritonRunner(server, config, version, fence_bytes, clients or ClientMemory(), options.settles_cap)
     options = replace(options, instances=instance_count(config), profile=profile)
     warmup = read_warmup(config, folder)
     try:
         if runner.has_clients_to_join(look_closely=known_wrong) and known_wrong:
-            return replace(undecided, reason=_WOULD_SPOIL, unchecked=("batches of any size",))
+            return replace(undecided, reason=_WOULD_SPOIL, unchecked=("all batch sizes",))
         given = reference or not use_reference
         with nullcontext(reference) if given else open_reference(server, settings, name, version, cache) as opened:
             result = examine(name, version, signature_of(config), runner, opened, settings, options, warmup)

@@ -9,7 +9,7 @@ from tests import graphs
 from tests.in_process import TOY, examine_standin
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, StandInRunner
-from validator.errors import InferenceError
+from validator.errors import InferenceError, Unsafe
 from validator.runners.base import AsSent, Reply
 
 SURE, LIKELY, POSSIBLY, MERGED = AsSent.SURE, AsSent.LIKELY, AsSent.POSSIBLY, AsSent.MERGED
@@ -172,7 +172,7 @@ def test_single_rows_that_never_surely_ran_alone_are_named(reference):
 def test_with_no_row_alone_and_no_reference_nothing_is_claimed():
     always_merged = Load(8, {(MERGED, True): 100}, {(MERGED, True): 100})
     for result in results(StandIn(TOY, (Fault(),)), always_merged, reference=False):
-        assert (result.verdict, result.unchecked) == ("inconclusive", ("batches of any size",))
+        assert (result.verdict, result.unchecked) == ("inconclusive", ("all batch sizes",))
         assert "cannot be probed safely under its load" in result.reason
         assert "inputs" not in result.reason
 
@@ -221,6 +221,18 @@ def test_one_answer_that_seemed_right_does_not_outweigh_a_run_of_wrong_ones():
     assert outcomes(standin, STEADY, runner=SeemsRightOnce) == {("batch_divergent", 2)}
 
 
+@pytest.mark.parametrize(("largest", "verdict"), [(2, "inconclusive"), (3, "healthy")])
+def test_it_is_not_healthy_if_clients_run_larger_batches_than_we_may_send(largest, verdict):
+    class Delicate(StandInRunner):
+        def infer(self, inputs):
+            if len(inputs["x"]) > largest:
+                raise Unsafe("clients would time out")
+            return Reply(super().infer(inputs).outputs, clients=3)
+
+    result = examine_standin(StandIn(TOY), runner=Delicate(StandIn(TOY)))
+    assert (result.verdict, result.unchecked) == (verdict, (f"batches of {largest + 1} to 8",))
+
+
 def test_padding_to_a_clients_length_is_no_fault():
     class Padded(Busy):
         def reply(self, rows, merged):
@@ -252,5 +264,5 @@ def test_a_queue_that_stays_full_is_named_and_our_inputs_are_not_blamed(monkeypa
     monkeypatch.setattr("validator.examine.prober._WAITS_FOR_ROOM", (0, 0))
     some, none = (examine_standin(StandIn(TOY), runner=FullQueue(StandIn(TOY), size, 999)) for size in (5, 1))
     assert (some.verdict, some.unchecked) == ("healthy", ("batches of 5",))
-    assert (none.verdict, none.unchecked) == ("inconclusive", ("batches of any size",))
+    assert (none.verdict, none.unchecked) == ("inconclusive", ("all batch sizes",))
     assert all("its queue had no room" in each.reason and "inputs" not in each.reason for each in (some, none))

@@ -326,7 +326,7 @@ class TestRequestsThatFail:
     def test_sizes_past_the_byte_limit_are_named(self):
         result = examine_standin(StandIn(TOY), 64, max_request_bytes=256 * 10)
         assert max(result.sizes_confirmed) == 10
-        assert "batches above 10 were not checked" in result.reason
+        assert "batches above 10 went unchecked" in result.reason
         assert examine_standin(StandIn(TOY), max_request_bytes=256).verdict == "inconclusive"
         assert "over the limit of 100 bytes" in examine_standin(StandIn(TOY), max_request_bytes=100).reason
 

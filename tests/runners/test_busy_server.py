@@ -3,14 +3,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from tests.in_process import TOY
+from tests.quarantine.rig import CACHE
 from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE, WatchedTriton, connect, run_cli
 from validator import check_triton
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
+from validator.demo.toy_model import compile_graph
 from validator.demo.traffic import fresh_samples, traffic
 from validator.results.codec import result_from_json
 
@@ -22,6 +25,8 @@ FAULTS = {
     "only_under_load": (Fault("zeros", only_merged=True),),
 }
 SLOW_BY_THE_ROW = StandIn(TOY, seconds=0.004, seconds_per_row=0.012)
+IDS = compile_graph("g (int64[n, 64] x) => (float[n, 64] y) { f = Cast<to=1>(x)\n y = Sin(f) }")
+CACHED = "dynamic_batching {} response_cache { enable: true }"
 QUEUES = {
     "small_queue": "default_queue_policy { max_queue_size: 4 }",
     "timeout": "default_queue_policy { timeout_action: REJECT default_timeout_microseconds: 700000 }",
@@ -38,15 +43,17 @@ def triton(tmp_path_factory):
         write_served(models, name, SLOW_BY_THE_ROW, limit=64, extra=f"dynamic_batching {{ {policy} }}")
     levels = "dynamic_batching { priority_levels: 3 default_priority_level: 1 }"
     write_served(models, "levels", StandIn(TOY, (Fault(from_size=8),), seconds=0.005), extra=levels)
-    with WatchedTriton(models, models.parent, "none", [NO_AUTO_COMPLETE]) as started:
+    for name, faults in (("cached_ids", (Fault(),)), ("cached_ids_right", ())):
+        write_served(models, name, StandIn(IDS, faults, seconds=0.002), extra=CACHED)
+    with WatchedTriton(models, models.parent, "none", [NO_AUTO_COMPLETE, CACHE]) as started:
         yield started
 
 
-def check_beside(triton, model, load, reference=True, **settings):
+def check_beside(triton, model, load, reference=True, samples=None, **settings):
     """In a process of its own, as it would wait for the clients' threads in this one."""
     (config := triton.scratch / "settings.json").write_text(json.dumps(settings))
     flags = ["--triton", triton.address, "--model", model, "--config", config, "--json", "-"]
-    with traffic(triton.address, model, fresh_samples(TOY), **load) as clients:
+    with traffic(triton.address, model, samples or fresh_samples(TOY), **load) as clients:
         finished = run_cli("check", *flags, *["--repository", triton.repository] * reference)
     return result_from_json(json.loads(finished.stdout)["models"][0]), clients
 
@@ -89,7 +96,7 @@ def test_a_fault_that_needs_load_is_seen_under_load(triton, load, reference):
 @pytest.mark.parametrize(
     ("model", "count", "verdict", "unchecked", "named"),
     [
-        ("small_queue", 4, "inconclusive", "of any size", "clients fill its `max_queue_size` of 4"),
+        ("small_queue", 4, "inconclusive", "all batch sizes", "clients fill its `max_queue_size` of 4"),
         ("small_queue", 2, "healthy", " to 64", "`max_queue_size` of 4"),
         ("timeout", 4, "healthy", " to 64", "700 ms"),
     ],
@@ -101,6 +108,17 @@ def test_probes_stay_inside_the_queue_policy(triton, model, count, verdict, unch
     assert any(phrase.endswith(unchecked) for phrase in result.unchecked), result.reason
     assert named in result.reason
     assert "inputs" not in result.reason
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"), [("cached_ids", ("batch_divergent", 1)), ("cached_ids_right", ("healthy", 8))]
+)
+def test_a_cached_answer_to_whole_numbers_does_not_pass_for_one_that_ran_alone(triton, model, expected):
+    def ids(rng):
+        return (x := rng.integers(0, 1000, (1, 64))), np.sin(x, dtype=np.float32)
+
+    result, _ = check_beside(triton, model, {"clients": 4, "pause": 0.01}, samples=ids)
+    assert (result.verdict, result.safe_batch_size) == expected, result.reason
 
 
 def test_probes_take_the_last_priority_level(triton):

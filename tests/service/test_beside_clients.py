@@ -6,13 +6,21 @@ from dataclasses import replace
 import pytest
 
 from tests.in_process import TOY
-from tests.quarantine.rig import CACHE, LOAD_ALL, SteppedSidecar, on_disk, result, served, tree, write_ensemble
+from tests.quarantine.rig import CACHE, LOAD_ALL, SteppedSidecar, command, on_disk, result, served, tree, write_ensemble
 from tests.service.rig import EAGER, put_model
-from tests.support import connect
+from tests.support import connect, wait_until
 from validator.demo.faults import Fault
 from validator.demo.toy_model import toy_config
 from validator.demo.traffic import fresh_samples, traffic
+from validator.results import Verdict
 from validator.settings import Settings
+
+
+def stepped(triton, folder):
+    settings = Settings(triton=triton.address, repository=(triton.repository,), state_dir=folder / "state")
+    sidecar = SteppedSidecar(settings)
+    sidecar.look()
+    return sidecar
 
 
 def contained(serve):
@@ -69,15 +77,12 @@ def test_a_lone_client_loses_at_most_three_answers_to_a_dry_run(repository, star
 def test_a_cap_that_was_an_experiment(repository, start_triton, tmp_path, fault, verdict, limit):
     put_model(repository, "m", fault, reference=True)
     triton, original = start_triton("explicit", LOAD_ALL), tree(repository)
-    settings = Settings(triton=triton.address, repository=(repository,), state_dir=tmp_path / "state")
     never_alone = replace(result(repository), provisional=True)
-    first = SteppedSidecar(settings)
-    first.look()
+    first = stepped(triton, tmp_path)
     first.observe("m", [never_alone])
     assert served(first.server, "m") == [1]
 
-    restarted = SteppedSidecar(settings)
-    restarted.look()
+    restarted = stepped(triton, tmp_path)
     settled = restarted.check()
     assert (settled.verdict, settled.provisional) == (verdict, False)
     assert served(first.server, "m") == on_disk(repository, "m") == [limit]
@@ -92,7 +97,7 @@ def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(
     config = toy_config(64, "dynamic_batching { default_queue_policy { default_timeout_microseconds: 700000 } }")
     put_model(repository, "m", Fault(), config=config)
     triton = start_triton("explicit", LOAD_ALL)
-    sidecar = SteppedSidecar(Settings(triton=triton.address, repository=(repository,), state_dir=tmp_path / "state"))
+    sidecar = stepped(triton, tmp_path)
     sidecar.check()
     assert served(sidecar.server, "m") == [1]
     put_model(repository, "m", config=config, seconds=0.004, seconds_per_row=0.012)
@@ -102,3 +107,28 @@ def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(
         mended = sidecar.check()
     assert (mended.verdict, mended.unchecked[0][-6:]) == ("healthy", " to 64")
     assert (served(sidecar.server, "m"), sidecar.is_quarantined("m")) == ([64], False)
+
+
+def test_an_experiment_is_undone_though_its_cap_fills_the_queue(repository, start_triton, tmp_path):
+    config = toy_config(extra="dynamic_batching { default_queue_policy { max_queue_size: 4 } }")
+    put_model(repository, "m", Fault("scale", 0.25, from_size=1), reference=True, config=config, seconds=0.02)
+    triton = start_triton("explicit", LOAD_ALL)
+    sidecar = stepped(triton, tmp_path)
+    sidecar.observe("m", [replace(result(repository), provisional=True)])
+    with traffic(triton.address, "m", fresh_samples(TOY), clients=6) as clients:
+        wait_until(lambda: clients.failed)
+        assert sidecar.check().verdict == "wrong"
+    assert served(sidecar.server, "m") == [8]
+
+
+def test_a_finding_that_is_forgotten_during_a_check_stays_forgotten(repository, start_triton, tmp_path):
+    put_model(repository, "m", Fault())
+    triton = start_triton("explicit", LOAD_ALL)
+    sidecar = stepped(triton, tmp_path)
+    sidecar.observe("m", [replace(result(repository), provisional=True)])
+    under_the_cap = [result(repository, verdict=Verdict.HEALTHY, limit=1)]
+    sidecar.judge("m", under_the_cap)
+    flags = ["--triton", triton.address, "--repository", repository, "--state-dir", tmp_path / "state"]
+    assert command("release", "m", "--forget", *flags)[0] == 0
+    sidecar.act("m", under_the_cap, check_copy=None)
+    assert (served(sidecar.server, "m"), sidecar.findings.current("m")) == ([8], [])

@@ -34,6 +34,8 @@ class CheckOptions:
     """Sizes once seen wrong. Each is probed until it is known to have run as sent."""
     can_contain: bool = False
     """A cap follows the verdict at once, and a check under it settles whatever this one leaves open."""
+    settles_cap: bool = False
+    """The served cap is an experiment. If it is what fills the queue, our probes must get through to end it."""
     profile: Profile = field(default_factory=dict)
     """No probe goes beyond it."""
 
@@ -67,7 +69,7 @@ def examine(
         warmup_shapes=[request.shapes for request in warmup],
         profile=options.profile,
     )
-    prober = Prober(name, version, runner, options.on_step, options.can_contain)
+    prober = Prober(name, version, runner, options.on_step, options.can_contain, options.settles_cap)
     result = ModelResult(
         name,
         version,

@@ -35,7 +35,7 @@ def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) ->
     unchecked = [
         (f"{what} of {sweep.shape}" if sweep.shape else what, why) for sweep in sweeps for what, why in sweep.unchecked
     ]
-    notes += (f"{what} were not checked: {why}" for what, why in unchecked)
+    notes += (f"{what} went unchecked: {why}" for what, why in unchecked)
     is_unproven = ruling.sweep.only_merged or not ruling.sweep.right_alone
     gross = sorted(size for sweep in sweeps for size in sweep.gross_errors)
     confirmed = [size for sweep in sweeps for size in sweep.sizes_wrong] if verdict.faulty else []

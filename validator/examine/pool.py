@@ -20,6 +20,8 @@ from validator.tensors import Sample, Tensors
 _SAME = 2.5e-3
 """Were such an answer merged, its error still could not widen the limit for batches."""
 _FAR = 0.1
+_MOST_DRAWS_EACH = 4
+_NEVER_ALONE = "Triton merged every single row of ours with clients' requests, or keeps no statistics"
 _AGREEMENT = 6
 """In the weights of `AsSent`. With no reference to expose it, a merged answer would make right batches look wrong."""
 
@@ -61,11 +63,20 @@ class Pool:
 
     def grow(self, count: int) -> range:
         """The positions of the new entries: fewer, or none, when the user's samples run out."""
-        start, asked = len(self.entries), []
+        start, asked, lost = len(self.entries), [], 0
         with _in_background() as worker:
-            for sample in itertools.islice(self._samples, count):
+            for sample in itertools.islice(self._samples, _MOST_DRAWS_EACH * count):
                 reference = cache(partial(worker.submit, self._reference_for, sample))
-                asked.append((sample.inputs, self._ask_alone(sample.inputs, reference), reference()))
+                answers = self._ask_alone(sample.inputs, reference)
+                # A response cache allows one try, so a sample that was merged then needs a reference or a successor.
+                if answers[1:] or answers[0].weight or self.adapter or sample.expected:
+                    asked.append((sample.inputs, answers, reference()))
+                else:
+                    lost += 1
+                if len(asked) == count:
+                    break
+            if lost and len(asked) < count:
+                raise Unsafe(_NEVER_ALONE)
             known = [(inputs, future.result(), answers) for inputs, answers, future in asked]
         self.entries += [_entry(*each) for each in known if not has_nan(each[1], self.settings)]
         if not self.entries:
@@ -154,7 +165,7 @@ def _entry(inputs: Tensors, reference: Tensors, answers: Sequence[Answer]) -> En
     elif not reference:
         candidates = [answer for answer in answers if answer.weight]
         if not candidates:
-            raise Unsafe("Triton merged every single row of ours with clients' requests, or keeps no statistics")
+            raise Unsafe(_NEVER_ALONE)
         best = max(candidates, key=lambda answer: _weight(_agreeing(answer, answers)))
     sure = one_ran_as_sent(answers)
     return Entry(inputs, reference, best.rows[0], best.request, sure, [each for each in answers if each is not best])

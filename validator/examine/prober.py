@@ -17,6 +17,8 @@ _SPOILT_BEFORE_A_CAP = 12
 """The same in a row, where clients batch by themselves. A cap then settles what fences could not."""
 _BYTES_OF_A_TRY = 2**24
 """A try with this many bytes costs as much as two small ones."""
+_LARGEST_CHEAP_FENCE = 32
+_SECONDS_TO_GET_THROUGH = 30
 _ROUNDS_OF_WAITING = 3
 _WAITS_FOR_ROOM = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
@@ -61,10 +63,16 @@ def ignore(_: object) -> None:
 
 class Prober:
     def __init__(
-        self, name: str, version: str, runner: Runner, on_step: Callable[[ProbeEvent], None], can_contain: bool
+        self,
+        name: str,
+        version: str,
+        runner: Runner,
+        on_step: Callable[[ProbeEvent], None],
+        can_contain: bool,
+        must_get_through: bool,
     ) -> None:
         self._name, self._version, self._runner, self._on_step = name, version, runner, on_step
-        self._can_contain = can_contain
+        self._can_contain, self._must_get_through = can_contain, must_get_through
         self._shared = runner if isinstance(runner, SharedRunner) else None
         self._requests = 0
         self._spoilt: dict[int, list[float]] = {}
@@ -92,7 +100,8 @@ class Prober:
         for attempt in range(_MOST_TRIES):
             if self._has_spoilt_enough(size):
                 return
-            apart = self._fences_singles() if is_single else attempt > 0 or bool(self._spoilt)
+            is_wary = bool(self._spoilt) and layout.largest <= _LARGEST_CHEAP_FENCE
+            apart = self._fences_singles() if is_single else attempt > 0 or is_wary
             answer = self.send(layout, rows, apart)
             if is_single:
                 self._gained[apart] += answer.weight
@@ -111,7 +120,7 @@ class Prober:
 
     def send(self, layout: Layout, rows: Sequence[Tensors], apart: bool = False) -> Answer:
         inputs, crowded = layout.join(rows), Crowded("its queue had no room for our requests")
-        for wait in _WAITS_FOR_ROOM if self._rounds_waited < _ROUNDS_OF_WAITING else (0,):
+        for wait in self._waits_for_room():
             try:
                 reply = self._infer(inputs, len(rows), apart)
             except InferenceError as error:
@@ -132,6 +141,16 @@ class Prober:
             return Answer(layout.split(reply.outputs, len(rows)), self._requests, reply.as_sent, cost)
         self._rounds_waited += 1
         raise crowded
+
+    def _waits_for_room(self) -> Iterator[float]:
+        if self._rounds_waited >= _ROUNDS_OF_WAITING:
+            yield 0
+        elif self._must_get_through:  # Each free place goes to whoever asks first.
+            deadline = time.monotonic() + _SECONDS_TO_GET_THROUGH
+            while time.monotonic() < deadline:
+                yield 0.002
+        else:
+            yield from _WAITS_FOR_ROOM
 
     def _infer(self, inputs: Tensors, size: int, apart: bool) -> Reply:
         time.sleep(max(0.0, self._rest_until - time.monotonic()))

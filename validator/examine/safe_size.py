@@ -6,9 +6,9 @@ from validator.examine.follow_up import follow_up
 from validator.examine.trials import Trials
 from validator.judge.outputs import Statistic
 from validator.judge.weigh import Grade, Reading, is_fault
-from validator.probe.batches import POOL, Batch, covering, swept_sizes
+from validator.probe.batches import EVERY_SIZE_UP_TO, POOL, Batch, covering, swept_sizes
 
-_EVERY_SIZE_UP_TO = 64
+_NO_GAPS_UP_TO = 64
 """Every size costs the square of the limit in rows. Above this, and beside clients, the gaps are bisected."""
 _CONFIDENCE = 4
 _ROUNDS = 3
@@ -29,7 +29,7 @@ class Climb:
         trials, right, stop = self._trials, self._trials.base, self.fault.row.size
         if stop == right or self._is_unstable():
             return None
-        is_cheap = stop <= _EVERY_SIZE_UP_TO and not trials.is_shared
+        is_cheap = stop <= _NO_GAPS_UP_TO and not trials.is_shared
         rungs = range(stop) if is_cheap else {*swept_sizes(right, trials.pool.largest), *trials.measurements.by_size}
         while (stop := self._lowered_by_merges(stop)) - right > 1:
             size = min((rung for rung in rungs if right < rung < stop), default=(right + stop) // 2)
@@ -68,7 +68,7 @@ class Climb:
             trials.grow(POOL - len(trials.samples))  # A milder fault shows only against the engine's own error.
             self._try(size)
         reading = measurements.weigh(rows)
-        is_unsettled = trials.confidence[size] < _CONFIDENCE and not (reading and reading.grade)
+        is_unsettled = trials.confidence[size] < _confidence_for(size) and not (reading and reading.grade)
         if is_unsettled and any(each.batch.size == size for each in measurements.wrong_when_merged()):
             self.caveat = f"batch {size} went wrong too, though clients' requests may have been merged with it"
             return False
@@ -95,10 +95,15 @@ class Climb:
             trials.send(Batch((trials.samples[-1],) * trials.base))
         batches = _BATCHES_IF_ERRATIC if self._is_erratic else 2 - trials.is_shared
         # A cap is for good, so a queue that is full for a few seconds must not lower it.
-        for _ in range(_ROUNDS):
-            trials.insist(size, max(batches, self._instances), _CONFIDENCE)
+        for turn in range(_ROUNDS):
+            trials.insist(size, max(batches, self._instances), _confidence_for(size), turn)
             if size not in trials.unchecked:
                 return
+
+
+def _confidence_for(size: int) -> int:
+    """Clients seldom run at exactly a large size, so there one execution of it is very likely ours."""
+    return _CONFIDENCE if size <= EVERY_SIZE_UP_TO else 1
 
 
 def _is_over(reading: Reading) -> bool:

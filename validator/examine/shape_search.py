@@ -15,7 +15,7 @@ from validator.examine.sweep import ShapeSweep
 from validator.judge.distance import rough_distance
 from validator.judge.recognise import has_nan
 from validator.judge.verdict import Sweep
-from validator.judge.weigh import WITNESSES
+from validator.judge.weigh import WITNESSES, is_fault
 from validator.modelconfig.accelerator import Profile
 from validator.probe import shapes
 from validator.probe.batches import POOL, swept_sizes
@@ -97,8 +97,8 @@ class ShapeSearch:
         return shapes.guessed_choices(layout.inputs, self._scope.warmup_shapes)
 
     def _try(self, choice: ShapeChoice, with_reference: bool = True) -> None:
-        if self._prober.is_in_a_hurry and any(sweep.safe_size == sweep.base for sweep in self._sweeps):
-            return  # No other shape could lower the cap.
+        if self._prober.is_in_a_hurry and any(s.safe_size == s.base or is_fault(s.alone) for s in self._sweeps):
+            return  # No other shape could change what is to be done.
         try:
             opened = self._open(choice, self._adapter if with_reference else None)
         except (InferenceError, SampleError) as error:
@@ -123,7 +123,7 @@ class ShapeSearch:
             self._notes.append(f"the reference refused {shape}")
             self._try(choice, with_reference=False)
         elif isinstance(error, Unsafe):
-            unchecked = (("batches of any size", f"under this load {error}"),)
+            unchecked = (("all batch sizes", f"under this load {error}"),)
             self._sweeps.append(Sweep(shape, 1, False, None, None, unchecked=unchecked, too_busy=True))
         elif choice.from_user or isinstance(error, OnlyCached) or is_crash(str(error)):
             self._keep_failure(error)

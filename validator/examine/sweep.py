@@ -31,8 +31,10 @@ class ShapeSweep:
     def run(self, shape: str, sizes: Sequence[int], required: Collection[int], rng: np.random.Generator) -> Sweep:
         """`required` sizes were wrong once, so they get more than the single batch of a sweep."""
         trials, measurements, entries = self._trials, self._measurements, self._pool.entries
-        follow_up_alone(trials)
-        batched = self._search(sizes, required, rng)
+        batched = None
+        if not (self._is_glaring and measurements.referenced and is_fault(measurements.weigh_alone())):
+            follow_up_alone(trials)
+            batched = self._search(sizes, required, rng)
         safe_size, only_merged, notes = None, False, []
         if batched and is_fault(batched):
             climb = Climb(trials, self._instances, batched)
@@ -69,7 +71,7 @@ class ShapeSweep:
             gross_errors=() if faults else gross_errors(self._pool, measurements),
             failures=tuple(reason for _, reason in sorted(trials.failures.items())),
             unchecked=unchecked,
-            too_busy=bool(unchecked) and (len(compared) == 1 or not (trials.ran_alone or measurements.referenced)),
+            too_busy=bool(unchecked) and self._left_too_much(compared),
             doubts=self._doubts_under_load(),
             notes=tuple(filter(None, [*notes, self._refusals()])),
             measurements=measurements.for_report(shape),
@@ -147,6 +149,13 @@ class ShapeSweep:
             (f"batches of {spans(size for size in left if left[size] == why)}", f"under this load {why}")
             for why in dict.fromkeys(left.values())
         )
+
+    def _left_too_much(self, compared: Collection[int]) -> bool:
+        """No batch, or nothing to compare batches with, or sizes that clients run and that we dared not send."""
+        trials = self._trials
+        unsent = [size for size, why in trials.unchecked.items() if why != ALWAYS_MERGED and size > max(compared)]
+        misses_clients = bool(unsent) and self._pool.prober.clients > max(compared)
+        return len(compared) == 1 or misses_clients or not (trials.ran_alone or self._measurements.referenced)
 
     def _refusals(self) -> str:
         refused = sorted(self._trials.refused)

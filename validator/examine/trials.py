@@ -69,6 +69,9 @@ class Trials:
             except OnlyCached as error:
                 if batch.size == self.base or self.measurements.by_size[batch.size] or batch.kind == "twin":
                     return ()
+                if self.is_shared:  # The one answer that the engine gave was merged.
+                    self._leave_unchecked(batch.size, ALWAYS_MERGED)
+                    return ()
                 failure = str(error)
             except InferenceError as error:
                 if refuses_batch_size(str(error)):
@@ -78,9 +81,9 @@ class Trials:
         self.failures[batch.size] = failure
         return ()
 
-    def insist(self, size: int, at_least: int, confidence: int) -> None:
+    def insist(self, size: int, at_least: int, confidence: int, turn: int = 0) -> None:
         """Send every sample, and go on until the size can be trusted to have run as sent, or until it is wrong."""
-        batches = covering(size, self.samples, at_least)
+        batches = covering(size, [*self.samples[turn:], *self.samples[:turn]], at_least)
         for number in range(len(batches) + confidence):
             if number >= len(batches) and self.confidence[size] >= confidence:
                 return

@@ -156,10 +156,10 @@ def _where(reading: Reading) -> str:
 
 
 def _yardstick(sweep: Sweep) -> str:
-    if sweep.alone and sweep.referenced:
+    if sweep.alone and sweep.referenced and (sweep.right_alone or sweep.alone.error <= sweep.alone.limit.fault):
         return f"; {_at_base(sweep)} it is off by {_figure(sweep.alone.error)}"
     if sweep.referenced:
-        return " against the reference" + NEVER_ALONE
+        return NEVER_ALONE
     return f" against {_alone(sweep)}"
 
 

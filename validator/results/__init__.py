@@ -13,7 +13,7 @@ from validator.errors import ExitCode
 if TYPE_CHECKING:
     from validator.tensors import Tensors
 
-NEVER_ALONE = "; no single row could be run alone beside the clients, so it may be wrong at every size"
+NEVER_ALONE = "; too few single rows ran alone beside the clients, so it may be wrong at every size"
 """Part of a provisional reason, until a check under the cap has settled it."""
 
 

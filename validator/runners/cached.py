@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import threading
 from pathlib import Path
@@ -12,6 +11,7 @@ from validator.results import ReferenceInfo
 from validator.runners.base import Reply
 from validator.runners.onnx import OnnxReference
 from validator.runners.onnx_source import OnnxSource
+from validator.runners.wire import digest
 from validator.settings import Settings
 from validator.tensors import Signature, Tensors
 
@@ -79,7 +79,7 @@ class CachedReference:
         return ReferenceInfo(str(self._path), self._cache.provider, self._path)
 
     def infer(self, inputs: Tensors) -> Reply:
-        key = _digest(inputs)
+        key = digest(inputs)
         # Whoever asks twice in one check wants to know whether the graph is random.
         answer = None if key in self._asked else self._cache.get(key)
         self._asked.add(key)
@@ -110,11 +110,3 @@ class CachedReference:
                 raise ReferenceUnusable("the check is over")
             self._child = self._child or OnnxReference(self._path, self._settings)
             return self._child
-
-
-def _digest(inputs: Tensors) -> bytes:
-    digest = hashlib.sha256()
-    for name, values in sorted(inputs.items()):
-        digest.update(repr((name, values.shape, values.dtype)).encode())
-        digest.update(values.tobytes())
-    return digest.digest()

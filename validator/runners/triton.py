@@ -15,7 +15,7 @@ from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
-from validator.runners.wire import decode, encode, salted
+from validator.runners.wire import can_be_salted, decode, digest, encode, salted
 from validator.tensors import VARIABLE, Tensors, least_bytes
 from validator.triton.server import Statistics, TritonServer
 
@@ -23,23 +23,33 @@ _LONGEST_LAG_SECONDS = 1.0
 _USUAL_LAG_SECONDS = 0.01
 """A backend counts an execution only after it has responded."""
 _STARVED_SECONDS = 2.0
+_HUNGRY_SECONDS = 0.25
+"""At such a wait for each probe, a fault would be served for a minute before its cap."""
 _LEAST_SHARE_HELD = 0.4
 
 
 class TritonRunner:
     def __init__(
-        self, server: TritonServer, config: ModelConfig, version: str, fence_bytes: int, memory: ClientMemory
+        self,
+        server: TritonServer,
+        config: ModelConfig,
+        version: str,
+        fence_bytes: int,
+        memory: ClientMemory,
+        must_get_through: bool,
     ) -> None:
         """`fence_bytes` is the most that a full batch, or its reply, may have if it is to serve as a fence."""
         self._server, self._name, self._version = server, config.name, version
         self._limit, self._fence_bytes, self._memory = int(config.max_batch_size), fence_bytes, memory
-        self._policy = queue_policy(config)
+        self._policy, self._must_get_through = queue_policy(config), must_get_through
         self._caches = bool(config.response_cache.enable)
         self._shape_tensors = {tensor.name for tensor in config.input if tensor.is_shape_tensor}
         self._priority = self._policy.low_priority
         outputs = signature_of(config).outputs
         self._fixed_reply_bytes = None if any(VARIABLE in each.shape for each in outputs) else least_bytes(outputs)
         self._reply_bytes: dict[object, int] = {}
+        self._sent: set[bytes] = set()
+        """What the response cache now holds of ours. Beside clients, the statistics cannot show whose a hit was."""
         self._fences_held: list[bool] = []
         self._rows_seen, self._reloaded = 0, False
         self.holds_requests = self._policy.delay > 0
@@ -83,14 +93,18 @@ class TritonRunner:
         joinable = self._policy.merges and size < self._limit
         with as_inference_errors():
             clients, before, started = self._clients, self._observe(), time.monotonic()
-            if clients.fill_the_queue and not self._priority:  # Each priority level has a queue of its own.
+            # Each priority level has a queue of its own.
+            if clients.fill_the_queue and not (self._priority or self._must_get_through):
                 raise Crowded(
                     f"clients fill its `max_queue_size` of {self._policy.size}; "
                     "raise that, or add a priority level below theirs for our probes"
                 )
             if why := clients.why_unsafe(shape, size):
                 raise Unsafe(why)
-            fenced = apart and joinable and self._may_fence(inputs, size, shape)
+            is_one_shot = self._caches and not can_be_salted(inputs)
+            if is_one_shot and digest(inputs) in self._sent:
+                return Reply({}, AsSent.CACHED)
+            fenced = (apart or (is_one_shot and size == 1)) and joinable and self._may_fence(inputs, size, shape)
             fences = Counter({self._limit: 2 * fenced})
             extra_rows = 2 * self._limit * fenced
             try:
@@ -99,6 +113,7 @@ class TritonRunner:
                 clients.count_own(extra_rows, failures=1 + 2 * fenced)
                 raise
             clients.count_own(size + extra_rows, seconds=time.monotonic() - started)
+            self._sent |= {digest(inputs)} if is_one_shot else set()
             self._reply_bytes[shape] = sum(values.nbytes for values in outputs.values()) // size
             if not (self._policy.merges or self._caches):
                 return Reply(outputs)
@@ -109,6 +124,9 @@ class TritonRunner:
             return Reply(outputs, AsSent.CACHED, extra_rows)
         if ran_at:
             clients.note_pace(shape, size, window.seconds_per_row(min(ran_at)))
+            waited = time.monotonic() - started - min(ran_at) * window.seconds_per_row(min(ran_at))
+            if waited > _HUNGRY_SECONDS and clients.largest_batch and not clients.fill_the_queue:
+                self._priority = 0
         as_sent = self._as_sent(size, ran_at, fenced) if joinable else AsSent.SURE
         return Reply(outputs, as_sent, extra_rows, clients.largest_batch if self._policy.merges else 0)
 

@@ -1,5 +1,6 @@
 """Tensors to and from Triton's gRPC messages. Replies are read in place."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -45,3 +46,15 @@ def salted(inputs: Tensors) -> Tensors:
     bits = values.view(f"uint{8 * values.itemsize}")
     bits[chosen] ^= rng.integers(0, 2 if values.itemsize == 2 else 64, len(chosen), bits.dtype)
     return {**inputs, name: values.reshape(inputs[name].shape)}
+
+
+def can_be_salted(inputs: Tensors) -> bool:
+    return any(is_float(values.dtype) and (values != np.round(values)).any() for values in inputs.values())
+
+
+def digest(inputs: Tensors) -> bytes:
+    hashed = hashlib.sha256()
+    for name, values in sorted(inputs.items()):
+        hashed.update(repr((name, values.shape, values.dtype)).encode())
+        hashed.update(values.tobytes())
+    return hashed.digest()

@@ -153,6 +153,8 @@ class QuarantineController:
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in verdicts)
         trial_over = not (undecided and 0 < model.trial_checks < _TRIAL_CHECKS)
         with self._guarded(name), self._locked(wait) as locked:
+            if any(result.verdict.faulty for result in verdicts) and not self.findings.current(name):
+                return  # It was forgotten while we waited for the lock.
             is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
             world = self._world(name, trial_over and not is_proven)
             self._watch_for_polling(name, world)

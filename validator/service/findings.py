@@ -37,9 +37,13 @@ class FindingLog:
         return [finding for finding in self.of(name) if finding.current]
 
     def read(self, state: State) -> None:
-        self._stored = {}
+        before, self._stored = self._stored, {}
         for finding in self._ours(state.findings):
             self._stored.setdefault(finding.key.model, []).append(finding)
+        # What was forgotten meanwhile must not come back with our unsaved changes to it.
+        for name in self._unsaved.keys() & (before.keys() - self._stored.keys()):
+            forgotten = {finding.since for finding in before[name]}
+            self._unsaved[name] = [finding for finding in self._unsaved[name] if finding.since not in forgotten]
 
     def save(self, locked: LockedState) -> None:
         outdated = [each for each in self._ours(locked.state.findings) if each.key.model in self._unsaved]

@@ -149,6 +149,9 @@ class ModelCheck:
         known = [each.result for each in self._controller.findings.of(self._name)]
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent == "cap"
         options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
+        limit, current = model.config.max_batch_size, self._controller.findings.current(self._name)
+        if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
+            options = replace(options, settles_cap=True)
         return check_model(self._server, settings, model, options, as_name=self._name, **how)
 
     def _room_for(self, history: History) -> int:
@@ -172,7 +175,8 @@ class ModelCheck:
     def _mention_cap(self, engine: Engine, result: ModelResult) -> None:
         status = self._controller.statuses().get(self._name)
         if status and status.in_effect and self._histories[result.version].load != engine.load:
-            log.log(_level(result), "under quarantine, %s version %s is %s", *engine.key, result.verdict)
+            why = "" if result.verdict is Verdict.HEALTHY else f": {result.reason}"
+            log.log(_level(result), "under quarantine, %s version %s is %s%s", *engine.key, result.verdict, why)
 
     def _announce(self, fresh: Sequence[ModelResult]) -> None:
         for result in self._controller.describe(self._name, fresh):
