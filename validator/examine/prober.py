@@ -33,7 +33,7 @@ class ProbeEvent:
     rows_sent: int
     seconds: float
     is_urgent: bool = False
-    """A plain fault is being served, and a cap waits for the rest of the check."""
+    """A cap, or the end of one that is an experiment, waits for the rest of the check."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Prober:
         self._gained, self._spent = {False: 2.0, True: 2.0}, {False: 1.0, True: 1.0}
         """The weight and the cost of single rows without a fence and with one, from a hopeful first guess."""
         self._rounds_waited = 0
-        self._rest_until, self._is_urgent = 0.0, False
+        self._rest_until, self._is_urgent = 0.0, must_get_through
         self.clients = 0
         """As in `Reply`, over the whole check."""
         self.rows_sent = 0
@@ -92,7 +92,7 @@ class Prober:
         return self._can_contain or self.clients > 0
 
     def hurry(self) -> None:
-        self._is_urgent = self._can_contain
+        self._is_urgent |= self._can_contain
 
     def tries(self, layout: Layout, rows: Sequence[Tensors]) -> Iterator[Answer]:
         """The same request again and again, until the caller has what it needs or too many answers were spoilt."""
@@ -159,7 +159,7 @@ class Prober:
         seconds = time.monotonic() - started
         self.clients = max(self.clients, reply.clients)
         # The wait includes the queue, so we slow down as it grows.
-        self._rest_until = time.monotonic() + seconds * bool(self.clients)
+        self._rest_until = time.monotonic() + seconds * bool(self.clients and not self._must_get_through)
         self._requests += 1
         self.rows_sent += size + reply.extra_rows
         self.busy_seconds += seconds
