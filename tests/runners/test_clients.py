@@ -35,6 +35,14 @@ def test_our_own_rows_are_no_clients():
     assert (clients.largest_batch, clients.why_unsafe((), 64)) == (0, None)
 
 
+def test_a_merged_probe_that_is_counted_late_is_not_all_clients():
+    clients = clients_of(ClientMemory(), counted({}))
+    clients.count_own(2)
+    clients.observe(counted({2: 1}), 0, joinable=2)
+    clients.observe(counted({2: 1, 4: 1}), 0)
+    assert clients.largest_batch == 2
+
+
 def test_failures_beside_a_probe_halve_the_largest_and_the_second_time_for_later_checks_too():
     memory = ClientMemory()
     clients = after_a_probe_of_32(memory, counted({}), failures=1)

@@ -47,7 +47,7 @@ class ClientMemory:
 class Clients:
     def __init__(self, policy: QueuePolicy, memory: ClientMemory, first: Statistics, now: float) -> None:
         self._policy, self._memory, self._first = policy, memory, first
-        self._own_rows = self._own_failures = self._most_rows = 0
+        self._own_rows = self._own_failures = self._most_rows = self._last_joinable = 0
         self._began, self._own_seconds, self._under_way = now, 0.0, 0.0
         self._pace: dict[Hashable, tuple[int, float]] = {}
         self.largest_batch = 0
@@ -67,6 +67,8 @@ class Clients:
         """Since the last reading, ours were a request of `joinable` rows, and the `full` ones that none can join."""
         theirs = Window(self._last, counted).executions - (full or Counter())
         self._last = self._memory.last = counted
+        # The last request of ours may be counted only now, if a client's execution was taken for it.
+        joinable, self._last_joinable = max(joinable, self._last_joinable), joinable
         # Totals, since a backend counts an execution only after it has responded.
         if counted.rows - self._first.rows > self._own_rows:
             rows = (size - joinable if size >= joinable else size for size in theirs)
