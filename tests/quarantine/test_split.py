@@ -370,3 +370,22 @@ def test_an_accelerated_onnx_model_is_copied_with_its_weights_and_stays_its_own_
     assert offline(*SPLIT, *vouched)[0] == 0
     assert tree(repository / second_name(repository) / "1") == tree(version)
     assert onnx_file(Settings(repository=[repository]), "m", "1") == version / "net.onnx"
+
+
+@slow
+@pytest.mark.parametrize("mode", ["explicit", "poll"])
+def test_the_copy_goes_once_a_deleted_model_is_no_longer_served(repository, start, watch, online, mode):
+    triton, flags = start(mode), ("--control-mode", mode)
+    assert online(triton, *SPLIT, *flags)[0] == 0
+    sidecar = watch(triton, control_mode=mode, **SPLITTING)
+    shutil.rmtree(repository / "m")
+    if mode == "explicit":
+        sidecar.look()
+        assert (sidecar.statuses()["m"].in_effect, sidecar.statuses()["m"].pending) == (True, False)
+        code, output = online(triton, *RELEASE, *flags)
+        assert (code, "once it is unloaded" in output) == (3, True), output
+        assert is_right(triton, "m", 8)
+        sidecar.server.unload("m")
+    wait_until(lambda: online(triton, *RELEASE, *flags)[0] == 0)
+    assert list(repository.iterdir()) == []
+    wait_until(lambda: ready(triton) == [])

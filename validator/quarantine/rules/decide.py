@@ -11,6 +11,7 @@ from validator.quarantine.rules.progress import awaiting_triton, on_trial, outco
 from validator.quarantine.rules.split import (
     awaiting_release,
     following_deployments,
+    is_amended,
     retiring_engines,
     serving_the_engine,
 )
@@ -89,7 +90,7 @@ def _preparation(change: Change, loads: Loads, now: float) -> Iterator[Action | 
         yield do.CountRevert(change.model, tuple(file.edit(file.content) for file in reverted))
     if record.action == "fallback" and _lacks_onnx(change, change.protected_versions):
         yield do.CopyOnnx(change.model)
-    if record.measure and record.measure.second_name:
+    if change.file and record.measure and record.measure.second_name:
         yield from serving_the_engine(change, record.measure.second_name, now)
 
 
@@ -104,8 +105,9 @@ def _is_undone(change: Change, loads: Loads) -> bool:
         return was_served and bool(change.file if record.applied.parked else change.served)
     if change.by_override:
         return was_served and (change.model in change.lagging or bool(loads.revivals()))
-    lost_engine = record.action == "split" and was_served and not change.seen.has_split_files
-    return bool(change.reverted) or lost_engine
+    if change.reverted:
+        return not all(map(is_amended, change.reverted))
+    return record.action == "split" and was_served and not change.seen.has_split_files
 
 
 def _writes(change: Change, now: float) -> Iterator[Action | Done]:

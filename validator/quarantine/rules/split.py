@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from validator.errors import Refused
-from validator.modelconfig import ModelConfig
+from validator.modelconfig import ModelConfig, parse_config
 from validator.modelconfig.splitting import engine_behind
 from validator.modelconfig.traits import type_name
 from validator.quarantine.rules.actions import (
@@ -21,7 +21,7 @@ from validator.quarantine.rules.actions import (
 from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
-from validator.quarantine.state.record import Measure
+from validator.quarantine.state.record import Measure, as_bytes
 
 _HIDDEN = (
     "a new engine is on disk, and no load brings it while the split serves its copy of the old one. "
@@ -64,8 +64,21 @@ def following_deployments(change: Change, split: Measure, now: float) -> Iterato
 
 
 def awaiting_release(change: Change) -> Iterator[Done]:
-    if not change.lagging and _hides_an_engine(change, change.record.measure):
+    record = change.record
+    if not change.lagging and _hides_an_engine(change, record.measure):
         yield pending(change, f"The split is in effect, but {_HIDDEN}.")
+    if record.applied.second_folders and not (record.measure or change.file):
+        advice = "Release again once it is unloaded, or its folder is back"
+        yield pending(change, f"Its folder is gone, and Triton still serves the split from memory. {advice}.")
+
+
+def is_amended(file: ConfigFile) -> bool:
+    """A splitter's config, with an edit that lasts. That takes a new copy of the engine, and undoes nothing."""
+    engine, recorded = engine_behind(file.source.current), file.recorded
+    if not (engine and recorded):
+        return False
+    original, written = (parse_config(as_bytes(text) or b"") for text in (recorded.original, recorded.written))
+    return engine == engine_behind(written) and file.source.original != original
 
 
 def _hides_an_engine(change: Change, split: Measure | None) -> bool:
