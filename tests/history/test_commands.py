@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests.quarantine.rig import LOAD_ALL, command, result, write_ensemble
 from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
 from validator.demo.faults import Fault
+from validator.quarantine.effects.triton import TritonControl
 from validator.results import Report, Verdict
 from validator.results.codec import report_json
 
@@ -136,3 +138,22 @@ def test_users_text_stays_text(repository, tmp_path):
     assert (code, text.splitlines()[0]) == (0, r"<b>m\x1b[2J: not checked, NOT contained")
     assert ("<b>" in html, "<script" in html, "\x1b" in html + text) == (False, False, False)
     assert "&lt;script&gt;x&lt;/script&gt;" in html
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", ["cap", "split"])
+def test_rows_between_the_loads_of_a_release_are_counted(repository, start_triton, tmp_path, monkeypatch, action):
+    put_model(repository, "m", Fault())
+    triton, state = start_triton("explicit", LOAD_ALL), tmp_path / "state"
+    flags = "--triton", triton.address, "--repository", repository, "--state-dir", state
+    assert command("quarantine", "m", "--action", action, *flags)[0] == 0
+    load, loads = TritonControl.load, []
+
+    def load_and_be_used(*arguments):
+        loads.append(load(*arguments))
+        send(triton, "m", 8)
+        time.sleep(1)
+
+    monkeypatch.setattr(TritonControl, "load", load_and_be_used)
+    assert command("release", "m", "--force", *flags)[0] == 0
+    assert (len(loads), counts(state)) == (2, (16, 16))

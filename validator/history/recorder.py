@@ -100,8 +100,11 @@ class Recorder:
             self.read(name, reread_config=False)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The old model serves for as long as its successor loads, and meanwhile our own thread waits for the load."""
+    def watching(self, changing: str = "") -> Iterator[None]:
+        """The old model serves for as long as its successor loads, and meanwhile our own thread waits for the load.
+
+        The model that is `changing` is read even if contained, since one load may expose it and the next hide that.
+        """
         done = threading.Event()
 
         def watch() -> None:
@@ -109,7 +112,7 @@ class Recorder:
                 if done.wait(1 / _READINGS_A_SECOND):
                     return
                 for name, episodes in self._episodes.copy().items():
-                    if any(each.exposes for each in episodes):
+                    if name == changing or any(each.exposes for each in episodes):
                         with self._lock, suppress(TritonUnreachable):
                             self.read(name, reread_config=False)
                             if turn % _READINGS_A_SECOND == 0 and not done.is_set():

@@ -142,7 +142,7 @@ class Operator:
             return
         self._recorder.read(model)
         try:
-            with self._recorder.watching():
+            with self._recorder.watching(model):
                 yield
         finally:
             with suppress(TritonUnreachable):
