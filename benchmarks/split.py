@@ -35,11 +35,11 @@ def run() -> list[Row]:
             *compare(triton, "slow", "a 5 ms engine", _batch(64), requests=20),
             *compare(triton, "instant", "an instant engine", _batch(64), requests=100),
             *compare(triton, "wide", "4 MB rows", _batch(WIDE_ROW), requests=4),
-            _ceiling(triton, "whole", _batch(WIDE_ROW)),
+            ceiling(triton, "whole", "4 MB rows", _batch(WIDE_ROW)),
         ]
 
 
-def _ceiling(triton: LocalTriton, model: str, batch: Array) -> Row:
+def ceiling(triton: LocalTriton, model: str, what: str, batch: Array) -> Row:
     """What one large message costs by itself, which no splitter can win back."""
     with tritonclient.grpc.InferenceServerClient(triton.address) as client:
         whole, by_row = side_by_side(
@@ -47,7 +47,7 @@ def _ceiling(triton: LocalTriton, model: str, batch: Array) -> Row:
             lambda: np.concatenate([client_infer(client, model, row[None]) for row in batch]),
             rounds=4 * _ROUNDS,
         )
-    return Row("Full batches of 4 MB rows with no split, 1 client", "", f"{by_row / whole:.0%}", None)
+    return Row(f"Full batches of {what} with no split, 1 client", "", f"{by_row / whole:.0%}", None)
 
 
 def compare(triton: LocalTriton, model: str, what: str, batch: Array, requests: int) -> list[Row]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from benchmarks.split import compare
+from benchmarks.split import ceiling, compare
 from benchmarks.table import markdown
 from tests.gpu.test_serve import deploy, samples_of, warm
 from tests.support import client_infer
@@ -23,5 +23,6 @@ def test_a_split_makes_segformer_right_in_full_batches(exported, repository, sta
     with tritonclient.grpc.InferenceServerClient(triton.address) as client:
         alone = np.concatenate([client_infer(client, NAME, row[None]) for row in batch])
         assert is_spoilt(client_infer(client, NAME, batch), alone)
-        print(markdown(compare(triton, NAME, "SegFormer-b0", batch, requests=5)))
+        unsplit = ceiling(triton, NAME, "SegFormer-b0", batch)
+        print(markdown([unsplit, *compare(triton, NAME, "SegFormer-b0", batch, requests=5)]))
         assert not is_spoilt(client_infer(client, NAME, batch), alone)
