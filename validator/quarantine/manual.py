@@ -50,7 +50,7 @@ def by_hand(settings: Settings, offline: bool) -> Iterator["Operator"]:
         yield Operator(World(settings, None))
     else:
         with TritonServer(settings) as server:
-            yield Operator(World(settings, TritonControl(server)))
+            yield Operator(World(settings, TritonControl(server, settings)))
 
 
 class Operator:

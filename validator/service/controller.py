@@ -256,9 +256,8 @@ class QuarantineController:
         model, record = self._model(name), self._stored.get(name)
         about_engine = not (record and record.desired.by_hand) or model.was_faulty or bool(self.findings.of(name))
         may_be_new = about_engine and not (model.trial_has_expired or trial_failed)
-        return World(
-            self._settings, TritonControl(self._server), self._loads.replaced(), may_be_new, self._seen_polling
-        )
+        triton = TritonControl(self._server, self._settings)
+        return World(self._settings, triton, self._loads.replaced(), may_be_new, self._seen_polling)
 
     def _own_view(self, name: str) -> Quarantine | None:
         """The stored record, but with how our own Triton was last seen."""

@@ -140,8 +140,13 @@ class TritonServer:
     def unload(self, name: str) -> None:
         self._call("RepositoryModelUnload", service_pb2.RepositoryModelUnloadRequest(model_name=name))
 
-    def is_explicit(self) -> bool:
-        """Whether Triton takes load calls. Unloading a name that nothing has changes nothing."""
+    def is_explicit(self, told: str = "auto") -> bool:
+        """Whether Triton takes load calls. Unless we are `told` its mode, we unload a name that nothing has.
+
+        Like any load call, that reloads each ensemble whose member was last reloaded through another ensemble.
+        """
+        if told != "auto":
+            return told == "explicit"
         try:
             self.unload(f"triton-validator-{uuid.uuid4().hex}")
         except TritonError as error:

@@ -10,6 +10,7 @@ from validator.modelconfig.ensembles import members_of
 from validator.modelconfig.marks import is_marked, with_nonce
 from validator.quarantine.rules.loads import rebuilds_the_model
 from validator.quarantine.rules.observed import Served
+from validator.settings import Settings
 from validator.system.waiting import wait_for
 from validator.triton.server import TritonServer
 
@@ -19,12 +20,13 @@ _NOT_SERVED = ("NOT_FOUND", "UNAVAILABLE")
 class TritonControl:
     """Made afresh for each change, since Triton may restart in another mode."""
 
-    def __init__(self, server: TritonServer) -> None:
+    def __init__(self, server: TritonServer, settings: Settings | None = None) -> None:
         self.server = server
+        self._told = settings.control_mode if settings and settings.dry_run else "auto"
 
     @cached_property
     def explicit(self) -> bool:
-        return self.server.is_explicit()
+        return self.server.is_explicit(self._told)
 
     def config(self, name: str) -> ModelConfig | None:
         """None if it is not served. The index cannot say: it hides a served model whose folder is gone."""

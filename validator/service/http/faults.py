@@ -54,7 +54,7 @@ class FaultLabeller:
             return "split"
         with suppress(TritonError):
             if roots and not snapshot.triton_error:
-                return _REMEDIES[writes, self._server.is_explicit()]
+                return _REMEDIES[writes, self._server.is_explicit(settings.control_mode)]
         return "cap"
 
 
