@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.history.rig import counts, incident, send
-from tests.quarantine.rig import LOAD_ALL, command, result, write_ensemble
+from tests.quarantine.rig import LOAD_ALL, command, is_right, result, write_ensemble
 from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
 from validator.demo.faults import Fault
@@ -157,3 +157,17 @@ def test_rows_between_the_loads_of_a_release_are_counted(repository, start_trito
     monkeypatch.setattr(TritonControl, "load", load_and_be_used)
     assert command("release", "m", "--force", *flags)[0] == 0
     assert (len(loads), counts(state)) == (2, (16, 16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", ["cap", "split"])
+def test_the_release_of_a_deleted_model_exposes_nobody(repository, start_triton, tmp_path, action):
+    put_model(repository, "m", Fault())
+    triton, state = start_triton("explicit", LOAD_ALL), tmp_path / "state"
+    flags = "--triton", triton.address, "--repository", repository, "--state-dir", state
+    assert command("quarantine", "m", "--action", action, *flags)[0] == 0
+    shutil.rmtree(repository / "m")
+    assert command("release", "m", "--force", *flags)[0] == {"cap": 0, "split": 3}[action]
+    assert is_right(triton, "m", 8 if action == "split" else 1)
+    found = incident(state)
+    assert (found["state"], found["exposed_again"]) == ("contained", [])

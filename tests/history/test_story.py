@@ -156,6 +156,12 @@ def test_a_forced_release_that_no_reading_shows_is_not_called_contained(tell, ac
     assert "at least 8" in page["text"]
 
 
+def test_a_count_that_may_still_grow_says_when_it_was_read(tell):
+    caveat = "Rows since our last reading, at 1970-01-01T00:00:04Z, are not counted yet."
+    assert caveat in tell(then(found(), load(4.0, 8)))["unknown"]
+    assert caveat not in tell(then(found(), load(4.0, limit=1)), held("cap"))["unknown"]
+
+
 def test_the_cost_names_no_measure_that_is_not_in_force(tell):
     episode = then(found(), load(4.0, 1, 8, pieces=1))
     assert "for the split at 1" in tell(episode, held("split"))["text"]

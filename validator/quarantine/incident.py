@@ -12,7 +12,7 @@ from validator.history.usage import Load, Usage
 from validator.quarantine.archive import histories, same_triton
 from validator.quarantine.rules.findings import finding_about
 from validator.quarantine.state.record import LIMITING, Finding, Key, Quarantine, State
-from validator.quarantine.state.status import belonging_to, status_of
+from validator.quarantine.state.status import FOLDER_GONE, belonging_to, status_of
 from validator.quarantine.state.store import Store, timestamp
 from validator.report.advice import quarantine_command
 from validator.results.impact import Callers
@@ -140,7 +140,7 @@ class _Story:
         episode, record = self.episode, self.record
         if not record or record.desired.proven or self.is_measure_enough or not _is_counted(episode):
             return None
-        if episode.safe_size is None or episode.ended_at or episode.exposes:
+        if episode.safe_size is None or episode.ended_at or episode.exposes or record.status.detail == FOLDER_GONE:
             return None
         effect, changed_at = record.status.effect, record.applied.changed_at or episode.load.read_at
         may_be_back = effect == "pending" and (episode.is_served or self.finding or not episode.is_faulty)
@@ -229,6 +229,8 @@ class _Story:
                 f"The quarantine was lifted or loosened at {timestamp(self.undone_at)}, which counts once Triton reads "
                 "the files. No reading shows that, so it is taken to be exposed, and rows since then are not counted."
             )
+        elif self.state == "exposed":
+            yield f"Rows since our last reading, at {timestamp(episode.load.read_at)}, are not counted yet."
         if episode.dropped_exposures:
             yield f"The timeline leaves out the {episode.dropped_exposures:,} earliest times that it was exposed again."
         if episode.split_rows:

@@ -133,7 +133,7 @@ def _findings(incident: Incident) -> dict[str, str]:
     if (result := incident.result) is None:
         return {}
     errors = {"in a batch": result.batch_divergence, "against the reference": result.reference_divergence}
-    unmeasured = "not measured; that needs `samples` of real inputs" * result.verdict.faulty
+    unmeasured = "not measured; that needs real `samples`, and a reference or recorded outputs" * result.verdict.faulty
     return {
         "Reason": result.reason,
         "Error": ", ".join(f"{figure(error)} {where}" for where, error in errors.items() if error is not None),

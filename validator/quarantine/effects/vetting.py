@@ -31,7 +31,8 @@ def vetted(change: Change, triton: TritonControl | None, was_probed: bool = Fals
     config, measure = own.source.original, record.measure
     if config.HasField("ensemble_scheduling"):
         raise Refused(
-            f"{record.model} is an ensemble; quarantine the faulty member, and the ensemble is lowered with it"
+            f"{record.model} is an ensemble; quarantine the faulty member, and the ensemble is lowered with it. "
+            "If `check` blames the pipeline itself, mend its steps or its config"
         )
     served_limit = _limit_as_served(change)
     for step in filter(None, (change.on_disk.own, change.in_triton.own)):

@@ -22,6 +22,7 @@ from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
 from validator.quarantine.state.record import Measure, as_bytes
+from validator.quarantine.state.status import FOLDER_GONE
 
 _HIDDEN = (
     "a new engine is on disk, and no load brings it while the split serves its copy of the old one. "
@@ -68,8 +69,7 @@ def awaiting_release(change: Change) -> Iterator[Done]:
     if not change.lagging and _hides_an_engine(change, record.measure):
         yield pending(change, f"The split is in effect, but {_HIDDEN}.")
     if record.applied.second_folders and not (record.measure or change.file):
-        advice = "Release again once it is unloaded, or its folder is back"
-        yield pending(change, f"Its folder is gone, and Triton still serves the split from memory. {advice}.")
+        yield pending(change, FOLDER_GONE)
 
 
 def is_amended(file: ConfigFile) -> bool:

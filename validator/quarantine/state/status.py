@@ -10,6 +10,10 @@ from validator.quarantine.state.record import Finding, Quarantine
 from validator.results import ModelResult
 
 ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+FOLDER_GONE = (
+    "Its folder is gone, and Triton still serves the split from memory. "
+    "Release again once it is unloaded, or its folder is back."
+)
 
 _Keyed = TypeVar("_Keyed", Quarantine, Finding)
 
