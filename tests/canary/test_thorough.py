@@ -1,10 +1,13 @@
 """What canary finds unasked and one check may not, on the real Triton. The faults are simulated."""
 
+import pytest
+
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 
 
+@pytest.mark.slow
 def test_it_finds_a_fault_at_one_size_only_once_warm_or_only_when_merged(repository, canary):
     faults = {
         "one_size": Fault(from_size=43, to_size=43),

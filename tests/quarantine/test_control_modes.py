@@ -32,7 +32,8 @@ NESTED = ("m", "inner", "outer")
 
 
 @pytest.mark.parametrize(
-    ("mode", "told"), [("explicit", "auto"), ("poll", "poll"), pytest.param("poll", "auto", marks=pytest.mark.slow)]
+    ("mode", "told"),
+    [("explicit", "auto"), *(pytest.param("poll", told, marks=pytest.mark.slow) for told in ("poll", "auto"))],
 )
 def test_cap_and_release_lose_no_request_and_the_cap_survives_a_restart(repository, start_triton, online, mode, told):
     write_nested(repository)
@@ -239,9 +240,8 @@ class TritonPythonModel:
 """
 
 
-@pytest.mark.parametrize(
-    "config", [None, pytest.param('backend: "python"\ninstance_group { kind: KIND_CPU }\n', marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [None, 'backend: "python"\ninstance_group { kind: KIND_CPU }\n'])
 def test_a_limit_that_triton_filled_in_is_added_and_taken_away(repository, start_triton, online, config):
     (repository / "m/1").mkdir(parents=True)
     (repository / "m/1/model.py").write_text(SELF_COMPLETING)
@@ -316,6 +316,7 @@ def test_explicit_mode_unloads_again_until_a_new_engine_comes(repository, start_
     assert (ready(), sidecar.statuses()) == (["m", "outer"], {})
 
 
+@pytest.mark.slow
 def test_poll_mode_unloads_by_moving_folders_and_triton_starts_on_the_rest(repository, start_triton, online):
     for name in ("a", "b"):
         write_model(repository, name, FAULTY)

@@ -113,6 +113,7 @@ def test_a_new_engine_with_its_full_limit_is_checked_and_clears_the_quarantine(r
     assert (repository / "outer/config.pbtxt").read_bytes() == ensemble
 
 
+@pytest.mark.slow
 def test_a_new_engine_under_the_cap_is_unproven_until_a_private_copy_passes(repository, triton, watch):
     sidecar = watch(triton)
     sidecar.check()
@@ -293,6 +294,7 @@ def test_two_sidecars_and_the_command_line_agree(repository, triton, start_trito
     assert command("status")[1] == "Nothing is quarantined.\n"
 
 
+@pytest.mark.slow
 def test_a_forced_release_does_not_cover_an_engine_that_came_later(repository, triton, watch, online):
     sidecar = watch(triton)
     first = sidecar.check()
@@ -306,6 +308,7 @@ def test_a_forced_release_does_not_cover_an_engine_that_came_later(repository, t
     assert served(sidecar.server, "m") == [1]
 
 
+@pytest.mark.slow
 def test_a_healthy_version_is_not_blamed_for_a_failed_replacement(repository, start_triton, watch):
     config = toy_config(extra="version_policy { all {} }")
     write_model(repository, "m", FAULTY, config)
@@ -327,6 +330,7 @@ def test_a_cap_that_the_state_does_not_know_is_mentioned(repository, triton, wat
     assert "Checked only up to a cap" in found.reason
 
 
+@pytest.mark.slow
 def test_a_new_faulty_version_is_capped_beside_a_force_released_one(repository, start_triton, watch, online):
     config = toy_config(extra="version_policy { all {} }")
     write_model(repository, "m", FAULTY, config)

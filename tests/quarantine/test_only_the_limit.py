@@ -192,6 +192,7 @@ def test_a_polling_triton_is_recognised_and_a_mended_file_is_no_update_in_place(
     wait_until(lambda: [sidecar.look(), path.read_text() == capped and sidecar.statuses()["m"].in_effect][1])
 
 
+@pytest.mark.slow
 def test_a_fallback_keeps_what_triton_had_filled_in(repository, start_triton, online):
     config = 'platform: "tensorrt_plan"\ninstance_group [{ kind: KIND_CPU count: 1 }]\n'
     write_model(repository, "m", StandIn(toy_onnx(), faults=(Fault(),), profiles=((1, 8),)), config)

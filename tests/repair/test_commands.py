@@ -213,11 +213,12 @@ def test_locate_writes_a_graph_that_still_fails_on_its_inputs(source, tmp_path):
     assert str(tmp_path) not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signals", "expected"),
     [
         ([signal.SIGINT], (0, "repaired")),
-        pytest.param([signal.SIGINT, signal.SIGTERM], (3, "unverified"), marks=pytest.mark.slow),
+        ([signal.SIGINT, signal.SIGTERM], (3, "unverified")),
     ],
 )
 def test_ctrl_c_ends_a_hung_build_and_keeps_the_best_engine_so_far(signals, expected, source, tmp_path):

@@ -111,6 +111,7 @@ def test_probes_stay_inside_the_queue_policy(triton, model, count, verdict, unch
     assert "inputs" not in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "expected"), [("cached_ids", ("batch_divergent", 1)), ("cached_ids_right", ("healthy", 8))]
 )
@@ -135,6 +136,7 @@ def test_clients_that_starve_the_last_level_hide_no_fault(triton):
     assert not clients.errors
 
 
+@pytest.mark.slow
 def test_fences_obey_the_memory_limit(triton):
     def full_batches():
         with connect(triton) as server:

@@ -93,6 +93,7 @@ def test_a_cap_that_was_an_experiment(repository, start_triton, tmp_path, fault,
     assert (again.verdict, again.provisional, served(first.server, "m")) == (verdict, False, [limit])
 
 
+@pytest.mark.slow
 def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(repository, start_triton, tmp_path):
     config = toy_config(64, "dynamic_batching { default_queue_policy { default_timeout_microseconds: 700000 } }")
     put_model(repository, "m", Fault(), config=config)
@@ -109,6 +110,7 @@ def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(
     assert (served(sidecar.server, "m"), sidecar.is_quarantined("m")) == ([64], False)
 
 
+@pytest.mark.slow
 def test_an_experiment_is_undone_though_its_cap_fills_the_queue(repository, start_triton, tmp_path):
     config = toy_config(extra="dynamic_batching { default_queue_policy { max_queue_size: 4 } }")
     put_model(repository, "m", Fault("scale", 0.25, from_size=1), reference=True, config=config, seconds=0.02)

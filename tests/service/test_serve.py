@@ -171,6 +171,7 @@ def test_in_mode_none_a_plan_on_disk_is_not_taken_for_the_one_served(repository,
     assert passed["models"][0]["reference"]
 
 
+@pytest.mark.slow
 def test_a_hanging_model_neither_stops_the_others_nor_looks_like_an_outage(repository, start_triton, start_serve):
     put_model(repository, "a_hangs", seconds=600)
     put_model(repository, "b")
@@ -181,6 +182,7 @@ def test_a_hanging_model_neither_stops_the_others_nor_looks_like_an_outage(repos
     assert serve.metric("triton_up") == 1
 
 
+@pytest.mark.slow
 def test_an_inconclusive_check_is_retried_long_before_the_interval(repository, tmp_path, start_triton, start_serve):
     put_model(repository, "m")
     late = tmp_path / "late.onnx"
@@ -203,6 +205,7 @@ def test_a_fault_stands_while_its_reference_is_missing(repository, tmp_path, sta
     assert serve.request("/readyz")[0] == 503
 
 
+@pytest.mark.slow
 def test_the_budget_stretches_the_interval(repository, start_triton, start_serve):
     put_model(repository, "m", seconds=0.05)
     triton = start_triton()
