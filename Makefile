@@ -30,10 +30,10 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks
 
 lock: $(BIN)/uv
-	$(COMPILE) pyproject.toml --output-file requirements/runtime.lock
-	$(COMPILE) pyproject.toml requirements/dev.in --constraint requirements/runtime.lock --output-file requirements/dev.lock
-	$(COMPILE) pyproject.toml requirements/cpu.in --constraint requirements/runtime.lock --no-emit-package onnxruntime-gpu --output-file requirements/cpu.lock
-	$(COMPILE) pyproject.toml requirements/cuda.in --constraint requirements/runtime.lock --output-file requirements/cuda.lock
+	$(COMPILE) pyproject.toml --extra buckets --output-file requirements/runtime.lock
+	$(COMPILE) pyproject.toml --extra buckets requirements/dev.in --constraint requirements/runtime.lock --output-file requirements/dev.lock
+	$(COMPILE) pyproject.toml --extra buckets requirements/cpu.in --constraint requirements/runtime.lock --no-emit-package onnxruntime-gpu --output-file requirements/cpu.lock
+	$(COMPILE) pyproject.toml --extra buckets requirements/cuda.in --constraint requirements/runtime.lock --output-file requirements/cuda.lock
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
