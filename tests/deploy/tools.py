@@ -43,8 +43,13 @@ def debian_package(name):
     return _cached(name, _from_debian)
 
 
+def conda_program(package, program):
+    """The path of a program in a conda-forge package. Skips the test if the package cannot be had."""
+    return _cached(package, _from_conda_forge) / "bin" / program
+
+
 def kustomize():
-    return shutil.which("kustomize") or _cached("kustomize", _from_conda_forge) / "bin/kustomize"
+    return shutil.which("kustomize") or conda_program("kustomize", "kustomize")
 
 
 def kustomized(scratch, *components):
@@ -60,7 +65,7 @@ def compose():
     """The words that start a Compose command."""
     if shutil.which("docker") and run("docker", "compose", "version").returncode == 0:
         return ["docker", "compose"]
-    return [_cached("docker-compose", _from_conda_forge) / "bin/docker-compose"]
+    return [conda_program("docker-compose", "docker-compose")]
 
 
 def compose_environment(docker_host, **variables):
