@@ -111,12 +111,32 @@ def test_an_uncontained_fault_holds_readiness_back(serve):
         ("?model=healthy&model=sequence", False, True),
         ("?model=healthy&model=absent", False, False),
         ("?model=healthy&models=divergent", False, True),
+        ("?model=healthy&require_reference=true", True, True),
+        ("?model=healthy&model=net%2Cv2%2B&require_reference=true", False, True),
+        ("?model=net%2Cv2%2B&require_reference=false", True, True),
+        ("?model=healthy&require_reference", False, True),
+        ("?model=healthy&require_reference=ture", False, True),
+        ("?model=healthy&require-reference=true", False, True),
     ],
 )
 def test_argo_always_gets_200_and_flagger_only_on_a_pass(serve, query, passed, decided):
     status, body = serve.request("/gate" + query)
     assert (status, json.loads(body)["passed"], json.loads(body)["decided"]) == (200, passed, decided)
     assert serve.request("/gate/strict" + query, "POST")[0] == (200 if passed else 412)
+
+
+def test_the_reason_names_the_models_that_had_no_reference(serve):
+    both = "/gate?model=healthy&model=net%2Cv2%2B"
+    assert serve.json("/gate?model=healthy")["reason"] == "healthy: healthy"
+    assert f"healthy, {ODD_NAME}; there was no reference for {ODD_NAME}, so" in serve.json(both)["reason"]
+    assert f"there was none for {ODD_NAME}; put its ONNX" in serve.json(both + "&require_reference=true")["reason"]
+    assert serve.json("/gate?require_reference=true")["reason"].startswith("divergent is batch_divergent")
+
+
+@pytest.mark.parametrize(("required", "status"), [("true", 412), (True, 412), ("false", 200), (None, 412)])
+def test_flagger_can_require_a_reference_in_its_metadata(serve, required, status):
+    body = json.dumps({"metadata": {"require_reference": required}}).encode()
+    assert serve.request("/gate/strict?model=net%2Cv2%2B", "POST", body)[0] == status
 
 
 def test_flagger_names_models_in_its_metadata(serve):

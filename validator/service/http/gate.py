@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from validator.catalog.repository import model_folder, versions_on_disk
 from validator.catalog.served import ServedModel, discover
+from validator.catalog.shadows import shadows_of
 from validator.errors import TritonError
 from validator.modelconfig.marks import under_mark
 from validator.results import ModelResult, Verdict
 from validator.service.loads import Key
 from validator.service.snapshot import ModelView, Snapshot
 from validator.settings import Settings
-from validator.triton.server import Statistics, TritonServer
+from validator.triton.server import IndexEntry, Statistics, TritonServer
 
 _DEFINITE = (Verdict.BATCH_DIVERGENT, Verdict.WRONG, Verdict.SUSPECT)
 
@@ -29,29 +30,50 @@ class Decision:
     models: tuple[ModelResult, ...] = ()
 
 
-def decide(snapshot: Snapshot, names: Sequence[str], server: TritonServer, settings: Settings) -> Decision:
+def decide(
+    snapshot: Snapshot, names: Sequence[str], server: TritonServer, settings: Settings, require_reference: bool = False
+) -> Decision:
     """About the named models or, with no names, all of them."""
     views = [view for view in snapshot.views if not names or view.result.name in names]
     results = tuple(view.result for view in views)
     # A pipeline's verdict is no newer than its engines'.
     members = [member.name for view in views if names and view.engine for member in view.engine.model.engines]
     try:
-        outdated = dict(_outdated(snapshot, [*names, *members], server, settings))
+        index = server.index()
+        outdated = dict(_outdated(snapshot, [*names, *members], index, server, settings))
     except TritonError as error:
         return Decision(False, False, str(error), results)
     for result in results:
         if result.name not in outdated and (result.verdict in _DEFINITE or _is_ruled_out(result, names)):
             return Decision(False, True, _describe(result), results)
+    healthy = [result for result in results if result.verdict is Verdict.HEALTHY and result.name not in outdated]
+    unreferenced = [result for result in healthy if result.reference is None]
+    if require_reference and unreferenced:
+        awaited = snapshot.loading or all(_may_get_reference(result, index, settings) for result in unreferenced)
+        reason = f"a reference is required, and there was none for {_names(unreferenced)}"
+        causes = [f"{result.name}: {result.reason}" for result in unreferenced if result.errored]
+        advice = "put its ONNX source beside the plan, serve it as NAME_shadow, or set `reference`"
+        return Decision(False, not awaited, f"{reason}; {causes[0] if causes else advice}", results)
     doubts = [
         *(f"{name} {why}" for name, why in outdated.items()),
         *(_describe(result) for result in results if result.verdict is Verdict.INCONCLUSIVE),
         *(f"{name} is not among the models that are checked" for name in names if _unchecked(name, results)),
         *(["models are still being loaded"] if snapshot.loading and not names else []),
     ]
-    healthy = {result.name for result in results if result.verdict is Verdict.HEALTHY}
     if doubts or not healthy:
         return Decision(False, False, doubts[0] if doubts else "no model has been checked", results)
-    return Decision(True, True, "healthy: " + ", ".join(sorted(healthy)), results)
+    caveat = f"; there was no reference for {_names(unreferenced)}, so an engine that is wrong at every size would pass"
+    return Decision(True, True, f"healthy: {_names(healthy)}{caveat if unreferenced else ''}", results)
+
+
+def _names(results: Sequence[ModelResult]) -> str:
+    return ", ".join(sorted({result.name for result in results}))
+
+
+def _may_get_reference(result: ModelResult, index: Sequence[IndexEntry], settings: Settings) -> bool:
+    """Its reference failed, or a shadow has come since the check."""
+    shadows = shadows_of(settings, result.name)
+    return result.errored or any(entry.name in shadows and (entry.ready or entry.state == "LOADING") for entry in index)
 
 
 def _describe(result: ModelResult) -> str:
@@ -68,7 +90,7 @@ def _unchecked(name: str, results: Sequence[ModelResult]) -> bool:
 
 
 def _outdated(
-    snapshot: Snapshot, names: Sequence[str], server: TritonServer, settings: Settings
+    snapshot: Snapshot, names: Sequence[str], index: Sequence[IndexEntry], server: TritonServer, settings: Settings
 ) -> Iterator[tuple[str, str]]:
     """Each model that is not as the snapshot has it, and how."""
 
@@ -76,7 +98,7 @@ def _outdated(
         return (not names or name in names) and name not in snapshot.held_back
 
     views = {view.key: view for view in snapshot.views if matters(view.result.name)}
-    index = [entry for entry in server.index() if matters(entry.name)]
+    index = [entry for entry in index if matters(entry.name)]
     inventory = discover(server, settings, index)
     counters = {(counted.name, counted.version): counted for counted in server.statistics()}
     served = {(model.name, model.version): model for model in inventory.targets}

@@ -110,10 +110,12 @@ class Routes:
 
     def _decide(self, request: Request) -> Decision:
         try:
-            names = _names_in_query(request.query) + _names_in_body(request.body)
+            asked = _asked_in_query(request.query) + _asked_in_body(request.body)
+            required = [_is_true(value) for key, value in asked if key == "require_reference"]
         except ValueError as error:
             return Decision(False, True, str(error))
-        return decide(self._worker.snapshot, names, self._server, self._settings)
+        names = [value for key, value in asked if key == "model" and value]
+        return decide(self._worker.snapshot, names, self._server, self._settings, any(required))
 
 
 def _decision_json(decision: Decision) -> dict[str, Any]:
@@ -121,17 +123,24 @@ def _decision_json(decision: Decision) -> dict[str, Any]:
     return {"passed": decision.passed, "decided": decision.decided, "reason": decision.reason, "models": models}
 
 
-def _names_in_query(query: str) -> list[str]:
-    """A misspelt parameter must not pass a rollout on the strength of other models."""
+def _asked_in_query(query: str) -> list[tuple[str, str]]:
+    """A misspelt parameter must not pass a rollout on the strength of other models, or without a reference."""
     pairs = parse_qsl(query, keep_blank_values=True)
-    if unknown := [key for key, _ in pairs if key != "model"]:
-        raise ValueError(f"unknown parameter {unknown[0]!r}; the only one is `model`")
-    return [name for _, name in pairs if name]
+    if unknown := [key for key, _ in pairs if key not in ("model", "require_reference")]:
+        raise ValueError(f"unknown parameter {unknown[0]!r}; the only ones are `model` and `require_reference`")
+    return pairs
 
 
-def _names_in_body(body: bytes) -> list[str]:
+def _asked_in_body(body: bytes) -> list[tuple[str, str]]:
     try:
         metadata = json.loads(body).get("metadata") or {} if body.strip() else {}
-        return [name.strip() for name in metadata.get("model", "").split(",") if name.strip()]
+        names = [("model", name.strip()) for name in metadata.get("model", "").split(",")]
+        return [*names, ("require_reference", str(metadata.get("require_reference", False)))]
     except (ValueError, AttributeError, RecursionError):
         raise ValueError('the body must be empty, or JSON like {"metadata": {"model": "a,b"}}') from None
+
+
+def _is_true(value: str) -> bool:
+    if value.lower() not in ("true", "false"):
+        raise ValueError(f"`require_reference` must be true or false, not {value!r}")
+    return value.lower() == "true"

@@ -1,0 +1,41 @@
+"""A real `serve` beside a real Triton, whose engine is wrong at every size by a simulated fault."""
+
+import pytest
+
+from tests.service.rig import put_model
+from tests.support import connect
+from validator.demo.faults import Fault
+from validator.demo.toy_model import toy_config, toy_onnx
+
+pytestmark = pytest.mark.slow
+
+REQUIRING = "/gate?require_reference=true"
+
+
+def outcome(serve, path):
+    gate = serve.json(path)
+    return gate["passed"], gate["decided"]
+
+
+def test_it_passes_only_the_default_gate_and_only_until_a_shadow_comes(repository, start_triton, start_serve):
+    put_model(repository, "m", Fault(from_size=1))
+    triton = start_triton("explicit", "--load-model=m")
+    serve = start_serve(triton.address, "--dry-run")
+    serve.wait_for(lambda: outcome(serve, "/gate") == (True, True))
+    assert outcome(serve, REQUIRING) == (False, True)
+
+    (repository / "m_shadow/1").mkdir(parents=True)
+    (repository / "m_shadow/1/model.onnx").write_bytes(toy_onnx())
+    (repository / "m_shadow/config.pbtxt").write_text(toy_config(platform="onnxruntime_onnx"))
+    with connect(triton) as server:
+        server.load("m_shadow")
+    gate = serve.wait_for(lambda: (gate := serve.json(REQUIRING + "&model=m"))["decided"] and gate)
+    assert (gate["passed"], gate["reason"].split(":")[0]) == (False, "m is wrong")
+
+
+def test_a_reference_that_does_not_run_is_no_reference(repository, start_triton, start_serve):
+    (put_model(repository, "m", Fault(from_size=1)) / "1/model.onnx").write_text("half a download")
+    serve = start_serve(start_triton().address, "--dry-run", "--repository", repository)
+    serve.wait_for(lambda: outcome(serve, "/gate") == (True, True))
+    assert outcome(serve, REQUIRING) == (False, False)
+    assert "the reference did not run" in serve.json(REQUIRING)["reason"]
