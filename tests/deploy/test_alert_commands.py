@@ -189,7 +189,7 @@ def start_pod(rig, objects, models, scratch):
             rig.client.images.get(container["image"]),
             container["args"],
             name=f"ml.triton-0.{container['name']}",
-            environment={variable["name"]: variable["value"] for variable in container.get("env", [])},
+            environment={each["name"]: each["value"] for each in container.get("env", []) if "value" in each},
             volumes=mounts + (rig.mounts if container["name"] == "triton" else []),
             read_only=container.get("securityContext", {}).get("readOnlyRootFilesystem", False),
             network_mode=f"container:{first.id}" if first else "bridge",

@@ -10,6 +10,7 @@ from validator.demo.toy_model import toy_config, toy_onnx
 pytestmark = pytest.mark.slow
 
 REQUIRING = "/gate?require_reference=true"
+READY = "/readyz?require_reference=true"
 
 
 def outcome(serve, path):
@@ -23,6 +24,8 @@ def test_it_passes_only_the_default_gate_and_only_until_a_shadow_comes(repositor
     serve = start_serve(triton.address, "--dry-run")
     serve.wait_for(lambda: outcome(serve, "/gate") == (True, True))
     assert outcome(serve, REQUIRING) == (False, True)
+    assert [serve.request(path)[0] for path in ("/readyz", READY)] == [200, 503]
+    assert "there was none for m;" in serve.request(READY)[1]
 
     (repository / "m_shadow/1").mkdir(parents=True)
     (repository / "m_shadow/1/model.onnx").write_bytes(toy_onnx())
@@ -31,6 +34,7 @@ def test_it_passes_only_the_default_gate_and_only_until_a_shadow_comes(repositor
         server.load("m_shadow")
     gate = serve.wait_for(lambda: (gate := serve.json(REQUIRING + "&model=m"))["decided"] and gate)
     assert (gate["passed"], gate["reason"].split(":")[0]) == (False, "m is wrong")
+    assert [serve.request(path)[0] for path in ("/readyz", READY)] == [200, 503]
 
 
 def test_a_reference_that_does_not_run_is_no_reference(repository, start_triton, start_serve):
@@ -39,3 +43,19 @@ def test_a_reference_that_does_not_run_is_no_reference(repository, start_triton,
     serve.wait_for(lambda: outcome(serve, "/gate") == (True, True))
     assert outcome(serve, REQUIRING) == (False, False)
     assert "the reference did not run" in serve.json(REQUIRING)["reason"]
+    assert "the reference did not run" in serve.request(READY)[1]
+
+
+@pytest.mark.parametrize("reference", [True, False])
+def test_a_capped_engine_needs_one_too_and_readiness_then_stays(repository, start_triton, start_serve, reference):
+    put_model(repository, "m", Fault(), reference=reference)
+    triton = start_triton("explicit", "--load-model=m")
+    serve = start_serve(triton.address, "--repository", repository)
+    serve.wait_for(lambda: serve.request("/readyz")[0] == 200)
+    serve.wait_for(lambda: ("there was none for m;", "ready\n")[reference] in serve.request(READY)[1])
+
+    put_model(repository, "later")
+    with connect(triton) as server:
+        server.load("later")
+    serve.wait_for_verdict("later", "healthy")
+    assert serve.request(READY)[0] == (200 if reference else 503)

@@ -101,6 +101,14 @@ def test_an_uncontained_fault_holds_readiness_back(serve):
 
 
 @pytest.mark.parametrize(
+    ("query", "status"),
+    [("require_reference=true", 503), ("require-reference=true", 400), ("require_reference", 400), ("verbose", 503)],
+)
+def test_readiness_refuses_only_a_near_miss_of_its_parameter(serve, query, status):
+    assert serve.request(f"/readyz?{query}")[0] == status
+
+
+@pytest.mark.parametrize(
     ("query", "passed", "decided"),
     [
         ("", False, True),
@@ -129,7 +137,7 @@ def test_the_reason_names_the_models_that_had_no_reference(serve):
     both = "/gate?model=healthy&model=net%2Cv2%2B"
     assert serve.json("/gate?model=healthy")["reason"] == "healthy: healthy"
     assert f"healthy, {ODD_NAME}; there was no reference for {ODD_NAME}, so" in serve.json(both)["reason"]
-    assert f"there was none for {ODD_NAME}; put its ONNX" in serve.json(both + "&require_reference=true")["reason"]
+    assert f"there was none for {ODD_NAME}; put the ONNX" in serve.json(both + "&require_reference=true")["reason"]
     assert serve.json("/gate?require_reference=true")["reason"].startswith("divergent is batch_divergent")
 
 

@@ -50,10 +50,7 @@ def decide(
     unreferenced = [result for result in healthy if result.reference is None]
     if require_reference and unreferenced:
         awaited = snapshot.loading or all(_may_get_reference(result, index, settings) for result in unreferenced)
-        reason = f"a reference is required, and there was none for {_names(unreferenced)}"
-        causes = [f"{result.name}: {result.reason}" for result in unreferenced if result.errored]
-        advice = "put its ONNX source beside the plan, serve it as NAME_shadow, or set `reference`"
-        return Decision(False, not awaited, f"{reason}; {causes[0] if causes else advice}", results)
+        return Decision(False, not awaited, _want_of_reference(unreferenced), results)
     doubts = [
         *(f"{name} {why}" for name, why in outdated.items()),
         *(_describe(result) for result in results if result.verdict is Verdict.INCONCLUSIVE),
@@ -64,6 +61,19 @@ def decide(
         return Decision(False, False, doubts[0] if doubts else "no model has been checked", results)
     caveat = f"; there was no reference for {_names(unreferenced)}, so an engine that is wrong at every size would pass"
     return Decision(True, True, f"healthy: {_names(healthy)}{caveat if unreferenced else ''}", results)
+
+
+def why_not_referenced(snapshot: Snapshot) -> str | None:
+    """For readiness, which lets more than `healthy` through. Only a `wrong` engine has nothing left to hide."""
+    served = [view.result for view in snapshot.views if view.engine and view.result.reference is None]
+    unreferenced = [result for result in served if result.verdict not in (Verdict.SKIPPED, Verdict.WRONG)]
+    return _want_of_reference(unreferenced) if unreferenced else None
+
+
+def _want_of_reference(results: Sequence[ModelResult]) -> str:
+    causes = (_describe(result) for result in results if result.errored or result.verdict is Verdict.INCONCLUSIVE)
+    advice = "put the ONNX source beside the plan, serve it as NAME_shadow, or set `reference`"
+    return f"a reference is required, and there was none for {_names(results)}; {next(causes, advice)}"
 
 
 def _names(results: Sequence[ModelResult]) -> str:

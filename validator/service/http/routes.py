@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 from validator.results import Report
 from validator.results.codec import report_json, result_json
 from validator.service.http.faults import FaultLabeller
-from validator.service.http.gate import Decision, decide
+from validator.service.http.gate import Decision, decide, why_not_referenced
 from validator.service.http.metrics import registry_for
 from validator.service.snapshot import Snapshot
 from validator.settings import Settings
@@ -65,6 +65,7 @@ class Routes:
         """`server` is a connection of the routes' own, with a short deadline."""
         self._worker, self._server, self._settings = worker, server, settings
         self._registry = registry_for(lambda: worker.snapshot, FaultLabeller(server, settings))
+        self._has_been_referenced = False
         self.by_path: Mapping[str, Mapping[str, Route]] = {
             "/metrics": {"GET": self._metrics},
             "/healthz": {"GET": self._health},
@@ -83,9 +84,19 @@ class Routes:
             return text(HTTPStatus.OK, "ok")
         return text(HTTPStatus.SERVICE_UNAVAILABLE, "the worker has outlasted every deadline; restart this process")
 
-    def _readiness(self, _: Request) -> Response:
-        reason = self._worker.snapshot.why_not_ready()
-        if self._worker.has_been_ready or reason is None:
+    def _readiness(self, request: Request) -> Response:
+        try:
+            required = _requires_reference(parse_qsl(request.query, keep_blank_values=True))
+        except ValueError as error:
+            return text(HTTPStatus.BAD_REQUEST, str(error))
+        snapshot, has_been_ready = self._worker.snapshot, self._worker.has_been_ready
+        reason = snapshot.why_not_ready()
+        if required:
+            reason = reason or why_not_referenced(snapshot)
+            if reason is None:
+                self._has_been_referenced = True
+            has_been_ready = self._has_been_referenced
+        if has_been_ready or reason is None:
             return text(HTTPStatus.OK, "ready")
         return text(HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {reason}")
 
@@ -111,11 +122,11 @@ class Routes:
     def _decide(self, request: Request) -> Decision:
         try:
             asked = _asked_in_query(request.query) + _asked_in_body(request.body)
-            required = [_is_true(value) for key, value in asked if key == "require_reference"]
+            required = _requires_reference(asked)
         except ValueError as error:
             return Decision(False, True, str(error))
         names = [value for key, value in asked if key == "model" and value]
-        return decide(self._worker.snapshot, names, self._server, self._settings, any(required))
+        return decide(self._worker.snapshot, names, self._server, self._settings, required)
 
 
 def _decision_json(decision: Decision) -> dict[str, Any]:
@@ -135,12 +146,14 @@ def _asked_in_body(body: bytes) -> list[tuple[str, str]]:
     try:
         metadata = json.loads(body).get("metadata") or {} if body.strip() else {}
         names = [("model", name.strip()) for name in metadata.get("model", "").split(",")]
-        return [*names, ("require_reference", str(metadata.get("require_reference", False)))]
+        return names + [(key, str(value)) for key, value in metadata.items() if key != "model"]
     except (ValueError, AttributeError, RecursionError):
         raise ValueError('the body must be empty, or JSON like {"metadata": {"model": "a,b"}}') from None
 
 
-def _is_true(value: str) -> bool:
-    if value.lower() not in ("true", "false"):
-        raise ValueError(f"`require_reference` must be true or false, not {value!r}")
-    return value.lower() == "true"
+def _requires_reference(asked: list[tuple[str, str]]) -> bool:
+    """Other keys may be anyone's, but a near miss must not pass for the default."""
+    said = {f"{key}={value.lower()}" for key, value in asked if key.lower().startswith("require")}
+    if unknown := said - {"require_reference=true", "require_reference=false"}:
+        raise ValueError(f"expected require_reference=true or false, not {min(unknown)!r}")
+    return "require_reference=true" in said
