@@ -4,7 +4,7 @@ import functools
 import weakref
 from typing import Any
 
-from validator.engines.facts import NoTensorRT
+from validator.engines.facts import EXTRAS, NoTensorRT
 from validator.errors import InferenceError
 from validator.tensors import Array
 
@@ -69,7 +69,7 @@ def _driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise NoTensorRT("cuda-bindings is not installed; install 'triton-validator[gpu]'") from None
+        raise NoTensorRT(f"cuda-bindings is not installed; install {EXTRAS}") from None
     return driver
 
 

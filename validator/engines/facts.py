@@ -7,6 +7,8 @@ from typing import NamedTuple
 from validator.errors import ValidatorError
 from validator.tensors import Shape, Signature, TensorSpec
 
+EXTRAS = "the extra for your Triton, `triton-24-10` or `triton-26-07`, or else `gpu` with your Triton's TensorRT"
+
 
 class NoTensorRT(ValidatorError):
     """There is no GPU, or a package that drives it is missing."""

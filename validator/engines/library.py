@@ -7,10 +7,10 @@ import importlib.util
 from typing import Any
 
 from validator.engines.device import cuda_version, gpu_name
-from validator.engines.facts import NoTensorRT, Toolchain
+from validator.engines.facts import EXTRAS, NoTensorRT, Toolchain
 
 _PRODUCTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
-_INSTALL = "install 'triton-validator[gpu]', with the `tensorrt` version that your Triton has"
+_INSTALL = f"install {EXTRAS}"
 _errors: collections.deque[str] = collections.deque(maxlen=4)
 
 
