@@ -1,12 +1,12 @@
 """The command line. Command modules import nothing heavy at the top, so `--help` and `status` stay quick."""
 
 import importlib
-import io
 import sys
 import traceback
 
 import click
 
+from validator.cli import streams
 from validator.errors import ExitCode, ValidatorError
 from validator.system.text import printable
 
@@ -48,9 +48,7 @@ def cli() -> None:
 
 def main() -> None:
     """A command returns its exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model's name must not end the run in a locale that cannot spell it.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.tolerate_closing()
     try:
         code = cli.main(prog_name="triton-validator", standalone_mode=False)
     except click.ClickException as error:
@@ -65,4 +63,7 @@ def main() -> None:
         traceback.print_exc()
         click.echo("error: this is a bug in triton-validator; please report it with the lines above", err=True)
         code = ExitCode.BUG
+    if cause := streams.why_output_was_lost():
+        click.echo(f"error: cannot write standard output: {cause}", err=True)
+        code = code or ExitCode.USAGE
     sys.exit(int(code or 0))
