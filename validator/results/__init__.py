@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -189,8 +189,8 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class Report:
-    """The verdicts of one pass over a server."""
+class Report(Mapping[str, ModelResult]):
+    """The verdicts of one pass over a server, by model name. `models` has every version."""
 
     models: tuple[ModelResult, ...]
     triton: str = ""
@@ -203,8 +203,18 @@ class Report:
         """The result for a model; of several versions, the newest."""
         matches = [result for result in self.models if result.name == name]
         if not matches:
-            raise KeyError(f"{name!r} is not among the results: {sorted({result.name for result in self.models})}")
+            raise KeyError(f"{name!r} is not among the results: {sorted(self)}")
         return matches[-1]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(result.name for result in self.models))
+
+    def __len__(self) -> int:
+        return len({result.name for result in self.models})
+
+    def __bool__(self) -> bool:
+        """A report of no models still says why, so it must not be taken for a missing one."""
+        return True
 
     @property
     def exit_code(self) -> ExitCode:
