@@ -1,0 +1,56 @@
+# Adds the validator to a Deployment whose Triton reads a bucket. See docs/kubernetes.md and docs/buckets.md.
+#   kubectl patch deployment NAME --patch-file bucket.yaml
+apiVersion: apps/v1
+kind: Deployment
+spec:
+  progressDeadlineSeconds: 2700
+  template:
+    metadata:
+      labels:
+        # For the PodMonitor.
+        triton-validator: sidecar
+    spec:
+      containers:
+        - name: validator
+          # Build the `cpu` target, push it, and name it here.
+          image: triton-validator:cpu
+          args: [serve, --dry-run]
+          env:
+            - {name: TRITON_VALIDATOR_TRITON, value: "127.0.0.1:8001"}
+            # The same URL as Triton's.
+            - {name: TRITON_VALIDATOR_REPOSITORY, value: "s3://YOUR_BUCKET/model_repository"}
+            - {name: TRITON_VALIDATOR_REFERENCE_PROVIDER, value: cpu}
+            - {name: TRITON_VALIDATOR_EDIT_FILES, value: "false"}
+          envFrom:
+            # The AWS_* variables. NVIDIA's chart for AWS gives its Secret this name.
+            - secretRef: {name: aws-credentials}
+          ports:
+            - {name: validator, containerPort: 8003}
+          # The gate: a new pod takes no traffic if an engine is faulty or has no reference. Remove it to alert only.
+          readinessProbe:
+            httpGet: {path: "/readyz?require_reference=true", port: validator}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 12
+          livenessProbe:
+            httpGet: {path: /healthz, port: validator}
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 10
+          resources:
+            requests: {cpu: 100m, memory: 512Mi}
+            limits: {memory: 4Gi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: validator-state, mountPath: /var/lib/triton-validator}
+            - {name: validator-tmp, mountPath: /tmp}
+      volumes:
+        - name: validator-state
+          emptyDir: {}
+        - name: validator-tmp
+          emptyDir: {}
