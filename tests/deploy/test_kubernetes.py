@@ -7,10 +7,12 @@ import pytest
 from tests.deploy.tools import DOCKER, alert_rules, kustomized
 from validator.settings import load_settings
 
+REVISION = "triton-validator/model-revision"
+
 
 @pytest.fixture
 def build(tmp_path):
-    return lambda *components: kustomized(tmp_path, *components)
+    return lambda *components, **own: kustomized(tmp_path, *components, **own)
 
 
 def pod(objects):
@@ -61,7 +63,7 @@ def test_acting_caps_and_holds_new_pods_back(build):
     objects = build("acting")
     validator = container(objects, "validator")
     assert validator["args"] == ["serve"]
-    assert validator["readinessProbe"]["httpGet"]["path"] == "/readyz"
+    assert validator["readinessProbe"]["httpGet"]["path"] == "/readyz?require_reference=true"
     assert validator["livenessProbe"]["httpGet"]["path"] == "/healthz"
     assert "--model-control-mode=explicit" in container(objects, "triton")["args"]
 
@@ -76,7 +78,7 @@ def test_argo_asks_the_new_pods(build, others):
     (port,) = objects["Service", strategy["previewService"]]["spec"]["ports"]
     assert [given["name"] for given in analysis["args"]] == [wanted["name"] for wanted in template["args"]]
     assert analysis["args"][0]["value"] == strategy["previewService"]
-    assert metric["provider"]["web"]["url"].endswith(f":{port['port']}/gate")
+    assert metric["provider"]["web"]["url"].endswith(f":{port['port']}/gate?require_reference=true")
     assert metric["inconclusiveLimit"] < metric["count"], "or Argo before 1.8 would pass a run with no verdict"
 
 
@@ -88,4 +90,89 @@ def test_flagger_asks_the_new_pods_before_any_traffic(build, others):
     assert ("Service", "triton") not in objects, "it would select the new pods, and Flagger makes its own"
     assert canary["service"]["portDiscovery"]
     assert hook["type"] == "pre-rollout"
-    assert hook["url"] == "http://triton-canary.default:8003/gate/strict"
+    assert hook["url"] == "http://triton-canary.ml:8003/gate/strict?require_reference=true"
+
+
+def test_a_prefix_and_labels_keep_argos_references(build):
+    labels = [{"pairs": {"app.kubernetes.io/name": "blue"}, "includeSelectors": True}]
+    objects = build("acting", "argo-rollouts", namePrefix="blue-", nameSuffix="-eu", labels=labels)
+    rollout = objects["Rollout", "blue-triton-eu"]["spec"]
+    strategy = rollout["strategy"]["blueGreen"]
+    analysis = strategy["prePromotionAnalysis"]
+    assert rollout["selector"] == objects["Deployment", rollout["workloadRef"]["name"]]["spec"]["selector"]
+    assert ("AnalysisTemplate", analysis["templates"][0]["templateName"]) in objects
+    assert {("Service", strategy["activeService"]), ("Service", strategy["previewService"])} <= objects.keys()
+    assert analysis["args"][0]["value"] == strategy["previewService"]
+
+
+def test_a_prefix_and_labels_keep_flaggers_references_and_its_pods_selected(build):
+    labels = [{"pairs": {"app.kubernetes.io/name": "blue"}, "includeSelectors": True}]
+    objects = build("acting", "flagger", namePrefix="blue-", namespace="vision", labels=labels)
+    canary = objects["Canary", "blue-triton"]["spec"]
+    assert canary["analysis"]["webhooks"][0]["url"].startswith("http://blue-triton-canary.vision:8003/")
+    template = objects["Deployment", canary["targetRef"]["name"]]["spec"]["template"]
+    promoted = template["metadata"]["labels"] | {"app.kubernetes.io/name": "blue-primary"}
+    assert objects["PodMonitor", "blue-triton-validator"]["spec"]["selector"]["matchLabels"].items() <= promoted.items()
+    selector = objects["NetworkPolicy", "blue-triton"]["spec"]["podSelector"]
+    assert list(selector) == ["matchExpressions"]
+    assert selector["matchExpressions"][0]["key"] in promoted
+
+
+@pytest.mark.parametrize(("transformers", "left"), [([], 4), (["argo-rollouts/idle-deployment"], 0)])
+def test_the_rollout_gets_the_fleets_count(build, transformers, left):
+    own = {"replicas": [{"name": "triton", "count": 4}], "transformers": transformers, "namePrefix": "blue-"}
+    objects = build("argo-rollouts", **own)
+    assert [objects[kind, "blue-triton"]["spec"]["replicas"] for kind in ("Rollout", "Deployment")] == [4, left]
+
+
+def assert_both_mount_the_revision(containers):
+    field = {"fieldRef": {"fieldPath": f"metadata.annotations['{REVISION}']"}}
+    assert len(containers) == 2
+    for item in containers:
+        (mount,) = (mount for mount in item["volumeMounts"] if mount["mountPath"].endswith("/models"))
+        assert (mount["subPathExpr"], mount["readOnly"]) == ("$(MODEL_REVISION)", True)
+        assert {"name": "MODEL_REVISION", "valueFrom": field} in item["env"]
+
+
+@pytest.mark.parametrize(("own", "folder"), [({}, "."), ({"commonAnnotations": {REVISION: "42"}}, "42")])
+def test_the_pod_template_names_the_folder_that_both_containers_mount(build, own, folder):
+    template = pod(build("acting", **own))
+    assert template["metadata"]["annotations"][REVISION] == folder
+    assert_both_mount_the_revision(template["spec"]["containers"])
+
+
+def test_kserve_on_a_claim_mounts_one_folder_in_both_containers(build):
+    runtime = build(resources=["kserve-pvc"])["ServingRuntime", "triton-validator-pvc"]["spec"]
+    assert_both_mount_the_revision(runtime["containers"])
+
+
+def test_the_kserve_sidecar_points_at_its_own_triton(build):
+    triton, validator = build(resources=["kserve"])["ServingRuntime", "triton-validator"]["spec"]["containers"]
+    settings = load_settings(None, environ={variable["name"]: variable["value"] for variable in validator["env"]})
+    assert f"--grpc-port={settings.triton.removeprefix('127.0.0.1:')}" in triton["args"]
+    assert f"--model-repository={settings.repository[0]}" in triton["args"]
+
+
+def test_every_deadline_outlasts_tritons_start(build):
+    objects = build("argo-rollouts") | build("flagger")
+    start = container(objects, "triton")["startupProbe"]
+    for kind in ("Deployment", "Rollout", "Canary"):
+        assert (
+            objects[kind, "triton"]["spec"]["progressDeadlineSeconds"]
+            > start["periodSeconds"] * start["failureThreshold"]
+        )
+
+
+def test_pods_can_be_placed_on_gpu_nodes(build):
+    spec = pod(build())["spec"]
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["nvidia.com/gpu"]
+    assert [sorted(item["resources"]["requests"]) for item in spec["containers"]] == [["cpu", "memory"]] * 2
+
+
+def test_acting_opens_only_metrics_and_gates_to_everyone(build):
+    objects = build("acting")
+    limited, unlimited = objects["NetworkPolicy", "triton"]["spec"]["ingress"]
+    assert limited["from"]
+    assert [port["port"] for port in unlimited["ports"]] == ["metrics", "validator"]
+    named = [port["name"] for item in pod(objects)["spec"]["containers"] for port in item["ports"]]
+    assert sorted(port["port"] for port in limited["ports"] + unlimited["ports"]) == sorted(named)

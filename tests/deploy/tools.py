@@ -52,13 +52,16 @@ def kustomize():
     return shutil.which("kustomize") or conda_program("kustomize", "kustomize")
 
 
-def kustomized(scratch, *components):
+def kustomized(scratch, *components, **own):
     """The objects by kind and name, as a user's own kustomization would give them."""
     shutil.copytree(DOCKER / "kubernetes", scratch, dirs_exist_ok=True)
-    own = {"namespace": "ml", "resources": ["base"], "components": list(components)}
+    own = {"namespace": "ml", "resources": ["base"], "components": list(components), **own}
     (scratch / "kustomization.yaml").write_text(yaml.safe_dump(own))
-    built = yaml.safe_load_all(output_of(kustomize(), "build", scratch))
-    return {(item["kind"], item["metadata"]["name"]): item for item in built}
+    return by_kind_and_name(output_of(kustomize(), "build", scratch))
+
+
+def by_kind_and_name(documents):
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(documents) if item}
 
 
 def compose():

@@ -2,5 +2,7 @@
 # so an engine is capped only where it is wrong.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+resources:
+  - network-policy.yaml
 patches:
   - path: deployment.yaml

@@ -12,7 +12,7 @@ spec:
       # /gate always answers 200, since Argo takes any other status for an error and not a failure.
       provider:
         web:
-          url: http://{{args.service}}.{{args.namespace}}.svc:8003/gate
+          url: http://{{args.service}}.{{args.namespace}}.svc:8003/gate?require_reference=true
           jsonPath: "{$}"
       successCondition: result.passed == true
       failureCondition: result.decided == true && result.passed == false

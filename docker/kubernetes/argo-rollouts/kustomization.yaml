@@ -4,3 +4,5 @@ kind: Component
 resources:
   - analysis-template.yaml
   - rollout.yaml
+configurations:
+  - fields.yaml

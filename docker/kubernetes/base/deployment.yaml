@@ -3,6 +3,11 @@ kind: Deployment
 metadata:
   name: triton
 spec:
+  # Half an hour for Triton to load, and a quarter for the first check.
+  progressDeadlineSeconds: 2700
+  strategy:
+    # No old pod goes before a new one is ready, so a rollout that is held back costs no capacity.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/name: triton
@@ -12,8 +17,19 @@ spec:
         app.kubernetes.io/name: triton
         # For the PodMonitor. Flagger rewrites the label above, and keeps this one.
         triton-validator: sidecar
+      annotations:
+        # The folder of the claim that this pod serves; `.` is all of it. Set it with `commonAnnotations`.
+        triton-validator/model-revision: "."
     spec:
       automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        # The user that both images provide.
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: triton
           image: nvcr.io/nvidia/tritonserver:26.07-py3
@@ -21,6 +37,10 @@ spec:
           args:
             - tritonserver
             - --model-repository=/models
+          env:
+            - name: MODEL_REVISION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.annotations['triton-validator/model-revision']"}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -37,10 +57,14 @@ spec:
             httpGet: {path: /v2/health/ready, port: http}
             timeoutSeconds: 5
           resources:
+            requests: {cpu: "1", memory: 4Gi}
             limits:
               nvidia.com/gpu: 1
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: models, mountPath: /models, readOnly: true}
+            - {name: models, mountPath: /models, subPathExpr: $(MODEL_REVISION), readOnly: true}
             - {name: shared-memory, mountPath: /dev/shm}
         - name: validator
           # Build the `cpu` target, push it, and name it under `images:` in your kustomization.
@@ -48,6 +72,9 @@ spec:
           args: [serve, --dry-run]
           env:
             - {name: TRITON_VALIDATOR_CONFIG, value: /etc/triton-validator/settings.yaml}
+            - name: MODEL_REVISION
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.annotations['triton-validator/model-revision']"}
           ports:
             - {name: validator, containerPort: 8003}
           # Lenient, because the pod takes no traffic while any of its containers restarts.
@@ -66,7 +93,7 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
-            - {name: models, mountPath: /models, readOnly: true}
+            - {name: models, mountPath: /models, subPathExpr: $(MODEL_REVISION), readOnly: true}
             - {name: validator-settings, mountPath: /etc/triton-validator, readOnly: true}
             - {name: validator-state, mountPath: /var/lib/triton-validator}
             - {name: validator-tmp, mountPath: /tmp}

@@ -5,7 +5,7 @@ metadata:
 spec:
   provider: kubernetes
   targetRef: {apiVersion: apps/v1, kind: Deployment, name: triton}
-  progressDeadlineSeconds: 1800
+  progressDeadlineSeconds: 2700
   service:
     port: 8000
     # Adds the pod's other ports, the validator's among them.
@@ -18,8 +18,8 @@ spec:
     webhooks:
       - name: engines-are-right
         type: pre-rollout
-        # Flagger reads only the status: 200 if passed, else 412. Replace `default` with your namespace.
-        url: http://triton-canary.default:8003/gate/strict
+        # Flagger reads only the status: 200 if passed, else 412.
+        url: http://$(TRITON_NAME)-canary.$(TRITON_NAMESPACE):8003/gate/strict?require_reference=true
         timeout: 10s
         # To judge only some models:
         # metadata: {model: "detector,classifier"}
