@@ -1,0 +1,4 @@
+claim: triton-models
+podLabels: {}
+extraContainers: []
+extraVolumes: []
