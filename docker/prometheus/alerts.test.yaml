@@ -15,6 +15,7 @@ tests:
       - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="batch_divergent"}', values: 0x120}
       - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="wrong"}', values: 0x120}
       - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="suspect"}', values: 0x120}
+      - {series: 'triton_validator_reference_info{instance="a", model="m", version="1", provider="triton"}', values: 1x120}
       - &safe_8 {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="1"}', values: 8x120}
       - &served_8 {series: 'triton_validator_served_batch_size{instance="a", model="m", version="1"}', values: 8x120}
       - &not_contained {series: 'triton_validator_contained{instance="a", model="m", version="1"}', values: 0x120}
@@ -425,6 +426,52 @@ tests:
               command: triton-validator check --model='m'
               runbook: docs/runbook.md#tritonvalidatorundecided
               runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorundecided
+
+  - name: a model that never loaded has no version to name
+    interval: 1m
+    input_series:
+      - {series: 'triton_validator_verdict{instance="a", model="m", verdict="inconclusive"}', values: 1x40}
+      - {series: 'triton_validator_reference_info{instance="a", model="m", provider="none"}', values: 1x40}
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m"}', values: 0x40}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: TritonValidatorNoReference, eval_time: 30m, exp_alerts: []}
+      - alertname: TritonValidatorUndecided
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m, served_batch_size: "0"}
+            exp_annotations:
+              summary: A model has been suspect or inconclusive for half an hour.
+              description: m on a is not known to be right. Served batch size 0, safe batch size unknown.
+              command: triton-validator check --model='m'
+              runbook: docs/runbook.md#tritonvalidatorundecided
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorundecided
+
+  - name: a healthy model with no reference is named, while Triton answers and until it gets one
+    interval: 1m
+    input_series:
+      - *healthy
+      - *safe_8
+      - *served_8
+      - {series: 'triton_validator_triton_up{instance="a"}', values: 1x34 0 1x84}
+      - {series: 'triton_validator_reference_info{instance="a", model="m", version="1", provider="none"}', values: 1x69 stale}
+      - {series: 'triton_validator_reference_info{instance="a", model="m", version="1", provider="triton"}', values: _x70 1x50}
+    alert_rule_test:
+      - {alertname: TritonValidatorNoReference, eval_time: 29m, exp_alerts: []}
+      - alertname: TritonValidatorNoReference
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: a, model: m, version: "1", served_batch_size: "8"}
+            exp_annotations:
+              summary: A model is checked without a reference.
+              description: >-
+                m version 1 on a is compared only with itself, so it would pass if it were wrong at every size.
+                Served batch size 8, safe batch size 8.
+              command: triton-validator check --model='m'
+              runbook: docs/runbook.md#tritonvalidatornoreference
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
+      - {alertname: TritonValidatorNoReference, eval_time: 35m, exp_alerts: []}
+      - {alertname: TritonValidatorNoReference, eval_time: 70m, exp_alerts: []}
 
   - name: staleness is judged by each model's own interval
     interval: 1m

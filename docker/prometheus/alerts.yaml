@@ -6,25 +6,30 @@
 # - `triton_validator_fault_info` has the other facts. An alert must fire without it, hence `or`, and while an older
 #   series of it lingers, as after a restart of Prometheus, hence `topk`.
 # - A command enters the container that the target's `pod` or `container` label names, where the settings are.
-# - `reReplaceAll` quotes a model's name for the shell.
+# - `reReplaceAll` quotes a model's name for the shell. Grafana also expands a template when there is no data, and a
+#   missing label is then no string, hence `or`.
+# - If a target has a label `model` or `version`, as from its pod, Prometheus renames ours to `exported_*`. The joins
+#   allow for that, and `label_replace` gives the alert the model's own.
 groups:
   - name: triton-validator
     rules:
       - alert: TritonValidatorBatchDivergence
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles, remedy) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles, remedy) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         # Time for a cap to take effect.
         for: 1m
         labels:
@@ -42,32 +47,34 @@ groups:
           command: >-
             {{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
             -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator
-            {{ if not $value }}check --model='{{ $labels.model | reReplaceAll "'" "'\\''" }}'
+            {{ if not $value }}check --model='{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'
             {{- else if eq $labels.remedy "patch" }}status --patch
             {{- else }}quarantine --max-batch-size {{ $value }} --
-            '{{ $labels.model | reReplaceAll "'" "'\\''" }}'{{ end }}
+            '{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'{{ end }}
           incident: &incident >-
             {{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
             -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator
-            incident -- '{{ $labels.model | reReplaceAll "'" "'\\''" }}'
+            incident -- '{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'
           runbook: docs/runbook.md#tritonvalidatorbatchdivergence
           runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorbatchdivergence
 
       - alert: TritonValidatorWrongEngine
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         for: 1m
         labels:
           severity: critical
@@ -81,25 +88,27 @@ groups:
           command: &check_model >-
             {{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
             -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator
-            check --model='{{ $labels.model | reReplaceAll "'" "'\\''" }}'
+            check --model='{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'
           incident: *incident
           runbook: docs/runbook.md#tritonvalidatorwrongengine
           runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorwrongengine
 
       - alert: TritonValidatorFaultContained
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles, action, remedy) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles, action, remedy) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         labels:
           severity: warning
         annotations:
@@ -118,19 +127,26 @@ groups:
             {{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
             -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator
             {{ if and (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split --
-            '{{ $labels.model | reReplaceAll "'" "'\\''" }}'{{ else }}status{{ end }}
+            '{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'{{ else }}status{{ end }}
           incident: *incident
           runbook: docs/runbook.md#tritonvalidatorfaultcontained
           runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorfaultcontained
 
       # A quarantine belongs to a model, not to a version. One set by hand may have no check and so no sizes: the
-      # last line of this rule and the next keeps the alert for it.
+      # `or` of this rule and the next keeps the alert for it.
       - alert: TritonValidatorQuarantinePending
         expr: |
-          (min without (version) (triton_validator_safe_batch_size) and triton_validator_quarantine_pending == 1)
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-          or ignoring (served_batch_size) 0 * (triton_validator_quarantine_pending == 1)
+          label_replace(
+            (
+              min without (version, exported_version) (triton_validator_safe_batch_size)
+              and ignoring (version) triton_validator_quarantine_pending == 1
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () (
+                "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+              )
+            or ignoring (served_batch_size) 0 * max without (version) (triton_validator_quarantine_pending == 1),
+          "model", "$1", "exported_model", "(.+)")
         for: 10m
         labels:
           severity: warning
@@ -150,13 +166,18 @@ groups:
       # Three reverts in an hour. `increase` extrapolates, hence 2.5.
       - alert: TritonValidatorQuarantineReverted
         expr: |
-          (
-            min without (version) (triton_validator_safe_batch_size)
-            and increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-          or ignoring (served_batch_size) 0 * (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5)
+          label_replace(
+            (
+              min without (version, exported_version) (triton_validator_safe_batch_size)
+              and ignoring (version) increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () (
+                "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+              )
+            or ignoring (served_batch_size)
+              0 * max without (version) (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5),
+          "model", "$1", "exported_model", "(.+)")
         labels:
           severity: warning
         annotations:
@@ -175,37 +196,68 @@ groups:
       # One rule for both verdicts, so that a model that alternates between them still alerts.
       - alert: TritonValidatorUndecided
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         for: 30m
         labels:
           severity: warning
         annotations:
           summary: A model has been suspect or inconclusive for half an hour.
           description: >-
-            {{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is not known to be right.
+            {{ $labels.model }}{{ with $labels.version }} version {{ . }}{{ end }} on {{ $labels.instance }} is not
+            known to be right.
             Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $value "unknown" }}.
           command: *check_model
           runbook: docs/runbook.md#tritonvalidatorundecided
           runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorundecided
 
+      # Only for `healthy`, which claims more than was checked. Any other verdict has an alert of its own.
+      - alert: TritonValidatorNoReference
+        expr: |
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (provider) triton_validator_reference_info{provider="none"}
+              and ignoring (verdict) triton_validator_verdict{verdict="healthy"} == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: A model is checked without a reference.
+          description: >-
+            {{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is compared only with itself,
+            so it would pass if it were wrong at every size.
+            Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $value "unknown" }}.
+          command: *check_model
+          runbook: docs/runbook.md#tritonvalidatornoreference
+          runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
+
       # Left out are the models that may rightly go unchecked: skipped, failed to load, unloaded or served from ONNX.
       - alert: TritonValidatorChecksStale
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
-            unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
+              unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         for: 15m
         labels:
           severity: warning

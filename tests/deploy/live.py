@@ -38,15 +38,15 @@ def serving(address, path, *command, **options):
 
 
 @contextlib.contextmanager
-def impatient_prometheus(folder, rules, target, labels=None, enter=()):
+def impatient_prometheus(folder, rules, target, labels=None, enter=(), **scraping):
     """Its alerts fire at once. Yields a function that gives their annotations by name.
 
-    `enter` leads into the network namespace from which the target can be reached.
+    `enter` leads into the network namespace from which the target can be reached. `scraping` joins the job.
     """
     job = {"job_name": "triton-validator", "static_configs": [{"targets": [target], "labels": labels or {}}]}
     every = {"scrape_interval": "2s", "evaluation_interval": "1s"}
     group = {"name": "all", "rules": [{**rule, "for": "0s"} for rule in rules]}
-    config = {"global": every, "rule_files": ["rules.yaml"], "scrape_configs": [job]}
+    config = {"global": every, "rule_files": ["rules.yaml"], "scrape_configs": [job | scraping]}
     (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": [group]}))
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"

@@ -5,6 +5,7 @@ import sys
 from urllib.parse import urldefrag
 
 import pytest
+import yaml
 
 from tests.deploy.tools import DOCKER, PROJECT, alert_rules, output_of, prometheus_program, read_yaml, run
 
@@ -22,6 +23,49 @@ def test_rules_pass_their_promtool_tests():
     )
 
 
+def promtool_test(folder, rules, tests):
+    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    (folder / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    return run(prometheus_program("promtool"), "test", "rules", folder / "tests.yaml")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("model", "version"), *(pytest.param((name,), marks=pytest.mark.slow) for name in ("model", "version"))],
+    ids="+".join,
+)
+def test_every_alert_says_the_same_when_the_target_has_labels_like_ours(tmp_path, names):
+    """The series are renamed here as a scrape would. tests/deploy/test_alert_delivery.py has a real one."""
+
+    def scraped(series):
+        for name in names:
+            series = re.sub(rf"\b{name}=", f"exported_{name}=", series).replace("{", f'{{{name}="of-the-pod", ', 1)
+        return series
+
+    def expected(alert):
+        labels = alert["exp_labels"]
+        renamed = {f"exported_{name}": labels[name] for name in names if name in labels}
+        kept = {name: "of-the-pod" for name in names if "model" not in labels}
+        return {**alert, "exp_labels": labels | renamed | kept}
+
+    # As text, or `0x120` would be a number.
+    written = yaml.load((DOCKER / "prometheus/alerts.test.yaml").read_text(), yaml.BaseLoader)
+    tests = [
+        {
+            "interval": test["interval"],
+            "input_series": [{**each, "series": scraped(each["series"])} for each in test["input_series"]],
+            "alert_rule_test": [
+                {**case, "exp_alerts": list(map(expected, case["exp_alerts"]))} for case in test["alert_rule_test"]
+            ],
+        }
+        for test in written["tests"]
+        # Left out: the alert on `up`, and a model with no version, whose alert shows the pod's.
+        if "alert_rule_test" in test and "TritonValidatorAbsent" not in str(test) and "never loaded" not in test["name"]
+    ]
+    checked = promtool_test(tmp_path, list(RULES.values()), tests)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
 def test_every_alert_has_a_promtool_test_in_which_it_fires():
     tests = read_yaml(DOCKER / "prometheus/alerts.test.yaml")["tests"]
     fired = {case["alertname"] for test in tests for case in test.get("alert_rule_test", []) if case["exp_alerts"]}
@@ -34,7 +78,7 @@ def test_only_faults_that_are_not_contained_are_critical():
 
 
 def test_every_command_quotes_the_model_name():
-    quoted = r"""'{{ $labels.model | reReplaceAll "'" "'\\''" }}'"""
+    quoted = r"""'{{ or $labels.model "" | reReplaceAll "'" "'\\''" }}'"""
     for rule in RULES.values():
         for key in ("command", "incident"):
             assert "$labels.model" not in rule["annotations"].get(key, "").replace(quoted, "")
@@ -104,3 +148,19 @@ def test_grafana_alerts_keep_within_what_grafana_supports(grafana_rules):
         assert rule["noDataState"] == "OK", "a rule returns nothing while all is well"
         assert not re.search(r"\$value\b|\bquery\b", " ".join(rule["annotations"].values()))
         assert "$" not in str(rule["labels"]), "Grafana would take it for a variable"
+
+
+def test_grafana_can_expand_every_template_with_no_data(grafana_rules, tmp_path):
+    """Grafana uses Prometheus's template engine, with `missingkey=invalid`. That option is simulated here."""
+    no_data = "{{ $labels := (args).none }}{{ $values := (args).none }}"
+    annotations = {
+        f"{rule['title']}_{key}": no_data + text for rule in grafana_rules for key, text in rule["annotations"].items()
+    }
+    rule = {"alert": "NoData", "expr": "vector(1)", "annotations": annotations}
+    # Expecting no alert has promtool print the one that it got.
+    test = {"interval": "1m", "alert_rule_test": [{"alertname": "NoData", "eval_time": "0m", "exp_alerts": []}]}
+    finished = promtool_test(tmp_path, [rule], [test])
+    printed = finished.stdout + finished.stderr
+    assert all(f"{name}=" in printed for name in annotations), printed
+    assert re.findall(r'(\w+)="<error expanding', printed) == []
+    assert 'TritonValidatorAbsent_command="docker logs triton-validator"' in printed, "it does fire without data"

@@ -9,19 +9,21 @@ spec:
     rules:
     - alert: TritonValidatorBatchDivergence
       expr: |
-        (
-          triton_validator_safe_batch_size
-          and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
-          unless triton_validator_contained == 1
-          unless ignoring (model, version) triton_validator_triton_up == 0
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", triton_validator_served_batch_size)
-        * ignoring (served_batch_size, error, ensembles, action, remedy)
-          group_left (error, ensembles, remedy) (
-            topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-            or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
+            unless triton_validator_contained == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
           )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          * ignoring (served_batch_size, error, ensembles, action, remedy)
+            group_left (error, ensembles, remedy) (
+              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+            ),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
       for: 1m
       labels:
         severity: critical
@@ -35,29 +37,31 @@ spec:
           --action split they are served in parts.{{ end }}{{ end }}'
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if
-          not $value }}check --model=''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'' {{- else if eq $labels.remedy
-          "patch" }}status --patch {{- else }}quarantine --max-batch-size {{ $value }} -- ''{{ $labels.model | reReplaceAll
-          "''" "''\\''''" }}''{{ end }}'
+          not $value }}check --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'' {{- else if eq
+          $labels.remedy "patch" }}status --patch {{- else }}quarantine --max-batch-size {{ $value }} -- ''{{ or
+          $labels.model "" | reReplaceAll "''" "''\\''''" }}''{{ end }}'
         incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-          -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatorbatchdivergence
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorbatchdivergence
     - alert: TritonValidatorWrongEngine
       expr: |
-        (
-          triton_validator_safe_batch_size
-          and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
-          unless triton_validator_contained == 1
-          unless ignoring (model, version) triton_validator_triton_up == 0
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", triton_validator_served_batch_size)
-        * ignoring (served_batch_size, error, ensembles, action, remedy)
-          group_left (error, ensembles) (
-            topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-            or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
+            unless triton_validator_contained == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
           )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          * ignoring (served_batch_size, error, ensembles, action, remedy)
+            group_left (error, ensembles) (
+              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+            ),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
       for: 1m
       labels:
         severity: critical
@@ -69,26 +73,28 @@ spec:
           }}.'
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check
-          --model=''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-          -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatorwrongengine
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorwrongengine
     - alert: TritonValidatorFaultContained
       expr: |
-        (
-          triton_validator_safe_batch_size
-          and triton_validator_contained == 1
-          unless ignoring (model, version) triton_validator_triton_up == 0
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", triton_validator_served_batch_size)
-        * ignoring (served_batch_size, error, ensembles, action, remedy)
-          group_left (error, ensembles, action, remedy) (
-            topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-            or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and triton_validator_contained == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
           )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          * ignoring (served_batch_size, error, ensembles, action, remedy)
+            group_left (error, ensembles, action, remedy) (
+              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+            ),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
       labels:
         severity: warning
       annotations:
@@ -102,19 +108,26 @@ spec:
           the command has them served in parts.{{ end }}'
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if
-          and (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split -- ''{{ $labels.model
-          | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
+          and (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split -- ''{{ or $labels.model
+          "" | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
         incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-          -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatorfaultcontained
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorfaultcontained
     - alert: TritonValidatorQuarantinePending
       expr: |
-        (min without (version) (triton_validator_safe_batch_size) and triton_validator_quarantine_pending == 1)
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-        or ignoring (served_batch_size) 0 * (triton_validator_quarantine_pending == 1)
+        label_replace(
+          (
+            min without (version, exported_version) (triton_validator_safe_batch_size)
+            and ignoring (version) triton_validator_quarantine_pending == 1
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () (
+              "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+            )
+          or ignoring (served_batch_size) 0 * max without (version) (triton_validator_quarantine_pending == 1),
+        "model", "$1", "exported_model", "(.+)")
       for: 10m
       labels:
         severity: warning
@@ -129,13 +142,18 @@ spec:
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorquarantinepending
     - alert: TritonValidatorQuarantineReverted
       expr: |
-        (
-          min without (version) (triton_validator_safe_batch_size)
-          and increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-        or ignoring (served_batch_size) 0 * (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5)
+        label_replace(
+          (
+            min without (version, exported_version) (triton_validator_safe_batch_size)
+            and ignoring (version) increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () (
+              "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+            )
+          or ignoring (served_batch_size)
+            0 * max without (version) (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5),
+        "model", "$1", "exported_model", "(.+)")
       labels:
         severity: warning
       annotations:
@@ -150,36 +168,66 @@ spec:
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorquarantinereverted
     - alert: TritonValidatorUndecided
       expr: |
-        (
-          triton_validator_safe_batch_size
-          and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
-          unless ignoring (model, version) triton_validator_triton_up == 0
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", triton_validator_served_batch_size)
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
       for: 30m
       labels:
         severity: warning
       annotations:
         summary: A model has been suspect or inconclusive for half an hour.
-        description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is not known to
-          be right. Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $value "unknown" }}.'
+        description: '{{ $labels.model }}{{ with $labels.version }} version {{ . }}{{ end }} on {{ $labels.instance
+          }} is not known to be right. Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or
+          $value "unknown" }}.'
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check
-          --model=''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatorundecided
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorundecided
+    - alert: TritonValidatorNoReference
+      expr: |
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and ignoring (provider) triton_validator_reference_info{provider="none"}
+            and ignoring (verdict) triton_validator_verdict{verdict="healthy"} == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
+      for: 30m
+      labels:
+        severity: info
+      annotations:
+        summary: A model is checked without a reference.
+        description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is compared only
+          with itself, so it would pass if it were wrong at every size. Served batch size {{ $labels.served_batch_size
+          }}, safe batch size {{ or $value "unknown" }}.'
+        command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
+          -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check
+          --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
+        runbook: docs/runbook.md#tritonvalidatornoreference
+        runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
     - alert: TritonValidatorChecksStale
       expr: |
-        (
-          triton_validator_safe_batch_size
-          and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
-          unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
-          unless triton_validator_contained == 1
-          unless ignoring (model, version) triton_validator_triton_up == 0
-        )
-        * ignoring (served_batch_size) group_left (served_batch_size)
-          count_values without () ("served_batch_size", triton_validator_served_batch_size)
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
+            unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
+            unless triton_validator_contained == 1
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
       for: 15m
       labels:
         severity: warning
@@ -190,7 +238,7 @@ spec:
           }}.
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check
-          --model=''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+          --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatorchecksstale
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorchecksstale
     - alert: TritonValidatorNothingChecked

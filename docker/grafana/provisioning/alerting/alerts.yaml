@@ -17,19 +17,21 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles, remedy) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict="batch_divergent"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles, remedy) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -56,12 +58,12 @@ groups:
         requests; with --action split they are served in parts.{{ end }}{{ end }}'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if not
-        $values.A.Value }}check --model=''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'' {{- else if eq $labels.remedy
-        "patch" }}status --patch {{- else }}quarantine --max-batch-size {{ $values.A.Value }} -- ''{{ $labels.model
-        | reReplaceAll "''" "''\\''''" }}''{{ end }}'
+        $values.A.Value }}check --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'' {{- else if
+        eq $labels.remedy "patch" }}status --patch {{- else }}quarantine --max-batch-size {{ $values.A.Value }}
+        -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}''{{ end }}'
       incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-        -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       runbook: docs/runbook.md#tritonvalidatorbatchdivergence
       runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorbatchdivergence
   - uid: triton-validator-wrong-engine
@@ -76,19 +78,21 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict="wrong"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -113,10 +117,10 @@ groups:
         }}.'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check --model=''{{
-        $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-        -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       runbook: docs/runbook.md#tritonvalidatorwrongengine
       runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorwrongengine
   - uid: triton-validator-fault-contained
@@ -131,18 +135,20 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
-          * ignoring (served_batch_size, error, ensembles, action, remedy)
-            group_left (error, ensembles, action, remedy) (
-              topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
-              or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
             )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size)
+            * ignoring (served_batch_size, error, ensembles, action, remedy)
+              group_left (error, ensembles, action, remedy) (
+                topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
+                or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
+              ),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -170,11 +176,11 @@ groups:
         has them served in parts.{{ end }}'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if and
-        (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split -- ''{{ $labels.model
-        | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
+        (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split -- ''{{ or $labels.model
+        "" | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
       incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
-        -- ''{{ $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       runbook: docs/runbook.md#tritonvalidatorfaultcontained
       runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorfaultcontained
   - uid: triton-validator-quarantine-pending
@@ -189,10 +195,17 @@ groups:
       model:
         refId: A
         expr: |
-          (min without (version) (triton_validator_safe_batch_size) and triton_validator_quarantine_pending == 1)
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-          or ignoring (served_batch_size) 0 * (triton_validator_quarantine_pending == 1)
+          label_replace(
+            (
+              min without (version, exported_version) (triton_validator_safe_batch_size)
+              and ignoring (version) triton_validator_quarantine_pending == 1
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () (
+                "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+              )
+            or ignoring (served_batch_size) 0 * max without (version) (triton_validator_quarantine_pending == 1),
+          "model", "$1", "exported_model", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -230,13 +243,18 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            min without (version) (triton_validator_safe_batch_size)
-            and increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", max without (version) (triton_validator_served_batch_size))
-          or ignoring (served_batch_size) 0 * (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5)
+          label_replace(
+            (
+              min without (version, exported_version) (triton_validator_safe_batch_size)
+              and ignoring (version) increase(triton_validator_quarantine_reverts_total[1h]) > 2.5
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () (
+                "served_batch_size", max without (version, exported_version) (triton_validator_served_batch_size)
+              )
+            or ignoring (served_batch_size)
+              0 * max without (version) (increase(triton_validator_quarantine_reverts_total[1h]) > 2.5),
+          "model", "$1", "exported_model", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -274,13 +292,15 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (verdict) triton_validator_verdict{verdict=~"suspect|inconclusive"} == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -299,14 +319,62 @@ groups:
       severity: warning
     annotations:
       summary: A model has been suspect or inconclusive for half an hour.
-      description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is not known to
-        be right. Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $values.A.Value "unknown"
-        }}.'
+      description: '{{ $labels.model }}{{ with $labels.version }} version {{ . }}{{ end }} on {{ $labels.instance
+        }} is not known to be right. Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $values.A.Value
+        "unknown" }}.'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check --model=''{{
-        $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       runbook: docs/runbook.md#tritonvalidatorundecided
       runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorundecided
+  - uid: triton-validator-no-reference
+    title: TritonValidatorNoReference
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and ignoring (provider) triton_validator_reference_info{provider="none"}
+              and ignoring (verdict) triton_validator_verdict{verdict="healthy"} == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    for: 30m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: info
+    annotations:
+      summary: A model is checked without a reference.
+      description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is compared only
+        with itself, so it would pass if it were wrong at every size. Served batch size {{ $labels.served_batch_size
+        }}, safe batch size {{ or $values.A.Value "unknown" }}.'
+      command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
+        -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check --model=''{{
+        or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
+      runbook: docs/runbook.md#tritonvalidatornoreference
+      runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
   - uid: triton-validator-checks-stale
     title: TritonValidatorChecksStale
     condition: B
@@ -319,15 +387,17 @@ groups:
       model:
         refId: A
         expr: |
-          (
-            triton_validator_safe_batch_size
-            and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
-            unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
-            unless triton_validator_contained == 1
-            unless ignoring (model, version) triton_validator_triton_up == 0
-          )
-          * ignoring (served_batch_size) group_left (served_batch_size)
-            count_values without () ("served_batch_size", triton_validator_served_batch_size)
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and time() - triton_validator_last_check_timestamp_seconds > 2 * triton_validator_check_interval_seconds
+              unless ignoring (verdict) triton_validator_verdict{verdict=~"skipped|inconclusive"} == 1
+              unless triton_validator_contained == 1
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
         instant: true
         range: false
     - refId: B
@@ -351,7 +421,7 @@ groups:
         }}.
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check --model=''{{
-        $labels.model | reReplaceAll "''" "''\\''''" }}'''
+        or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
       runbook: docs/runbook.md#tritonvalidatorchecksstale
       runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorchecksstale
   - uid: triton-validator-nothing-checked
