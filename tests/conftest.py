@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import NO_AUTO_COMPLETE, WatchedTriton
 
+OWN_CONFIGS = Path(__file__).parent / "configs"
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -38,8 +39,11 @@ def start_triton(repository, tmp_path):
     assert [name for triton in started for name in triton.updated_in_place] == []
 
 
-@pytest.fixture(scope="session")
-def public_configs():
+@pytest.fixture(scope="session", params=["own", "public"])
+def configs(request):
+    """A collection of configs, laid out as tests/configs/README.md says."""
+    if request.param == "own":
+        return OWN_CONFIGS
     if not (SHARED / "configs").is_dir():
         pytest.skip("the collection of public configs belongs to other people and is not beside this checkout")
     return SHARED / "configs"

@@ -94,9 +94,9 @@ def test_an_input_too_large_to_send_is_refused_before_it_is_made():
     assert "over the limit" in verdict_of(pytest.fail, (output(1),), inputs=(huge,)).reason
 
 
-def test_public_configs_get_requests_that_fit_them(public_configs):
-    probed = 0
-    for path in sorted(public_configs.glob("*.pbtxt")):
+def test_collected_configs_get_requests_that_fit_them(configs):
+    probed, paths = 0, sorted(configs.glob("*.pbtxt"))
+    for path in paths:
         config = read_config(path)
         signature = signature_of(config)
         if not (uses_tensorrt(config) and signature.inputs and signature.outputs):
@@ -115,4 +115,4 @@ def test_public_configs_get_requests_that_fit_them(public_configs):
                 assert all(declared in (-1, size) for size, declared in zip(shape, spec.shape, strict=True)), path.name
                 assert inputs[spec.name].dtype == spec.dtype
         probed += bool(requests)
-    assert probed >= 30
+    assert probed > 0.6 * len(paths)

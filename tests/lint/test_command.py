@@ -82,10 +82,10 @@ def test_every_code_is_documented(request):
     assert [code.value for code in (*Error, *Caution) if f"| `{code.value}` |" not in page] == []
 
 
-def test_public_configs_have_no_error(public_configs, tmp_path):
+def test_collected_configs_have_no_error(configs, tmp_path):
     """The collection has no model files or version folders, so only those may be missed."""
-    repositories = [shutil.copytree(found, tmp_path / found.name) for found in (public_configs / "ensembles").iterdir()]
-    for path in public_configs.glob("*.pbtxt"):
+    repositories = [shutil.copytree(found, tmp_path / found.name) for found in (configs / "ensembles").iterdir()]
+    for path in configs.glob("*.pbtxt"):
         probe = write_files(tmp_path / "probe", {"@/config.pbtxt": path.read_bytes()})
         name = read_repository(probe).models["m"].written.name or "m"
         files = {"@/config.pbtxt": path.read_bytes(), "@/1/model.plan": b"for a config that names no backend"}
@@ -96,12 +96,12 @@ def test_public_configs_have_no_error(public_configs, tmp_path):
         for found in lint(read_repository(root), Settings(), "24.10")
         if found.is_error and found.code not in FILE_CODES
     ]
-    assert len(repositories) > 50
+    assert len(repositories) > 15
     assert errors == []
 
 
-def test_public_templates_are_refused_with_a_place(public_configs, repository):
-    for number, path in enumerate((public_configs / "unparsable").iterdir()):
+def test_templates_are_refused_with_a_place(configs, repository):
+    for number, path in enumerate((configs / "unparsable").iterdir()):
         write_files(repository, {"@/config.pbtxt": path.read_bytes()}, f"m{number}")
     findings = lint(read_repository(repository), Settings())
     assert [(found.code, ", line " in found.message) for found in findings] == [("config-syntax", True)] * 2

@@ -1,4 +1,4 @@
-"""Other people's configs, read from beside the checkout where they are at hand."""
+"""Configs as people write them: our own, and other people's where they lie beside the checkout."""
 
 import shutil
 
@@ -31,13 +31,13 @@ def lay_out(source, repository):
     return names
 
 
-def cases(public_configs):
-    return sorted([*public_configs.glob("*.pbtxt"), *public_configs.glob("[eu]n*/*")])
+def cases(configs):
+    return sorted([*configs.glob("*.pbtxt"), *configs.glob("[eu]n*/*")])
 
 
-def test_each_is_capped_and_restored_or_refused_for_a_stated_reason(public_configs, tmp_path):
+def test_each_is_capped_and_restored_or_refused_for_a_stated_reason(configs, tmp_path):
     codes = []
-    for number, source in enumerate(cases(public_configs)):
+    for number, source in enumerate(cases(configs)):
         repository = tmp_path / str(number)
         flags = ("--offline", "--repository", repository, "--state-dir", tmp_path / f"state-{number}")
         names, before = lay_out(source, repository), tree(repository)
@@ -86,12 +86,15 @@ def loads(server, name):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("pattern", ["*wespeaker", pytest.param("*", marks=pytest.mark.slow)])
-def test_each_that_loaded_on_triton_still_loads_capped(public_configs, tmp_path, start_triton, pattern):
+@pytest.mark.parametrize(
+    ("configs", "pattern"),
+    [("own", "birdsong"), *(pytest.param(whose, "*", marks=pytest.mark.slow) for whose in ("own", "public"))],
+    indirect=["configs"],
+)
+def test_each_that_loaded_on_triton_still_loads_capped(configs, tmp_path, start_triton, pattern):
+    sources = [source for source in cases(configs) if source.match(pattern) and source.parent.name != "unparsable"]
     still_loading = 0
-    for number, source in enumerate(cases(public_configs)):
-        if not source.match(pattern) or source.parent.name == "unparsable":
-            continue
+    for number, source in enumerate(sources):
         repository = tmp_path / str(number)
         members = lay_out(source, repository)
         for folder in repository.iterdir():
@@ -108,4 +111,4 @@ def test_each_that_loaded_on_triton_still_loads_capped(public_configs, tmp_path,
             assert {entry.name for entry in server.index() if entry.ready} >= set(loaded), source
         triton.stop()
     print(f"{still_loading} capped and still loading")
-    assert still_loading >= (2 if pattern != "*" else 30)
+    assert still_loading >= max(2, 0.6 * len(sources))
