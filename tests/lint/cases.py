@@ -5,8 +5,10 @@
 
 from dataclasses import dataclass
 
+import onnx
+
 from validator.demo.standin import StandIn
-from validator.demo.toy_model import toy_onnx
+from validator.demo.toy_model import compile_graph, toy_onnx
 
 # A model for Triton's real Python backend, so that no stand-in has a say in most verdicts.
 ECHO = """\
@@ -65,6 +67,14 @@ def onnx_model(extra="", content=ONNX, **parts):
     return {"@/config.pbtxt": text, "@/1/model.onnx": content}
 
 
+def network(body="y = Relu(x)", ir=9, opset=19, element="float"):
+    model = onnx.load_from_string(compile_graph(f"g ({element}[n, 64] x) => ({element}[n, 64] y) {{ {body} }}"))
+    model.ir_version, model.opset_import[0].version = ir, opset
+    for domain in {node.domain for node in model.graph.node} - {""}:
+        model.opset_import.add(domain=domain, version=1)
+    return model.SerializeToString()
+
+
 def text(content):
     return {"@/config.pbtxt": content, "@/1/model.py": ECHO}
 
@@ -119,6 +129,7 @@ SOUND = {
     },
     "onnx": onnx_model(),
     "onnx in a folder": {"@/config.pbtxt": onnx_model()["@/config.pbtxt"], "@/1/model.onnx/model.onnx": ONNX},
+    "onnx at the newest versions": onnx_model(content=network(ir=10, opset=21)),
     "no tensors": text('backend: "python"'),
     "python with a platform of its own": python(head='backend: "python" platform: "mine"'),
     "windows line ends and a latin-1 comment": text(b"# caf\xe9\r\n" + config().replace("\n", "\r\n").encode()),
@@ -212,7 +223,10 @@ BROKEN = {
         "onnx empty": onnx_model(content=b""),
         "lfs pointer": onnx_model(content=b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"),
     },
+    "onnx-version": {"ir": onnx_model(content=network(ir=11))},
+    "onnx-node": {"operator of a later opset": onnx_model(content=network("y = Gelu(x)"))},
     "tensor": {
+        "optional on an engine": engine(x=f"{FLOATS} optional: true"),
         "no name": python(f"input [{{ {FLOATS} }}]"),
         "no type": python(x="dims: [64]"),
         "no dims": python(y="data_type: TYPE_FP32"),
@@ -317,4 +331,26 @@ WHOLE_REPOSITORIES = {
     "git folder": Case("stray-folder", {".git/refs/": None}),
     "empty folder": Case("stray-folder", {"backup/": None}),
     "copy of a named model": Case("name-mismatch", python('name: "@"', "@.old")),
+}
+
+BARE_MEMBER = {"@_a/config.pbtxt": "instance_group [{ count: 1 }]", "@_a/1/model.onnx": ONNX}
+NODES = {
+    "unknown operator": ("y = Relux(x)", "onnx-node"),
+    "unknown domain": ("y = com.example.Relu(x)", "onnx-node"),
+    "input from nowhere": ("y = Add(x, nothing)", "onnx-node"),
+    "too few inputs": ("y = Add(x)", "onnx-node"),
+    "attribute missing": ("y = Cast(x)", "onnx-node"),
+    "mixed types": ("i = Cast<to = 7>(x) y = Add(x, i)", "onnx-node"),
+    "cycle": ("h = Relu(y) y = Add(x, h)", "onnx-node"),
+    # ONNX's own checker refuses the next two.
+    "unsorted": ("y = Relu(h) h = Relu(x)", None),
+    "operator of the runtime's own": ("s = ReduceMean(x) y = SimplifiedLayerNormalization(x, s)", None),
+    "operator of Microsoft's": ("y = com.microsoft.Gelu(x)", None),
+}
+# Each starts ONNX Runtime in Triton, and most in lint too, so only the slow tests try them.
+COSTLY = {
+    "ensemble above the default limit": Case("ensemble-batch-size", ensemble(limit=5) | BARE_MEMBER),
+    "ensemble at the default limit": Case(None, ensemble(limit=4) | BARE_MEMBER),
+    "opset too new": Case("onnx-version", onnx_model(content=network(opset=22))),
+    **{f"node: {name}": Case(code, onnx_model(content=network(body))) for name, (body, code) in NODES.items()},
 }

@@ -1,12 +1,31 @@
 """Lint gives an error exactly where the real Triton 24.10 refuses."""
 
+import shutil
+import subprocess
 import uuid
+from pathlib import Path
 
+import numpy as np
 import pytest
+import tritonclient.grpc
 
-from tests.lint.cases import CASES, WHOLE_REPOSITORIES, config, python, write_files
+from tests.lint.cases import (
+    BARE_MEMBER,
+    CASES,
+    COSTLY,
+    FLOATS,
+    WHOLE_REPOSITORIES,
+    config,
+    engine,
+    ensemble,
+    python,
+    sequences,
+    write_files,
+)
 from tests.support import connect
 from validator.demo.local_triton import LocalTriton, TritonDidNotStart
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import toy_onnx
 from validator.errors import TritonError, TritonUnreachable
 from validator.lint import lint, read_repository
 from validator.settings import Settings
@@ -74,7 +93,7 @@ def test_agrees_on_what_loads(case, explicit, repository):
     "case",
     [
         *(pytest.param(case, id=name) for name, case in WHOLE_REPOSITORIES.items()),
-        *(pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in CASES.items()),
+        *(pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in (CASES | COSTLY).items()),
     ],
 )
 def test_agrees_on_what_starts(case, repository, start_triton):
@@ -87,3 +106,46 @@ def test_reads_the_config_that_triton_is_told_to(repository, start_triton):
     assert errors_in(repository) == {"batch-size"}
     assert errors_in(repository, "h100") == set()
     assert starts(start_triton, "--model-config-name=h100")
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_member_with_no_limit_works(repository, start_triton):
+    write_files(repository, ensemble() | BARE_MEMBER | {"@_a/config.pbtxt": "max_batch_size: 8"})
+    assert errors_in(repository) == set()
+    assert starts(start_triton)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="a backend with implicit state needs a C compiler")
+@pytest.mark.parametrize(("own", "errors", "fed"), [("a_out", set(), 1), ("z_out", {"state-order"}, 2)])
+def test_agrees_on_which_states_are_swapped(repository, start_triton, own, errors, fed):
+    """The model writes 1 to the state that the config feeds back into `a_in`, and 2 to the other."""
+    one, pairs = "data_type: TYPE_FP32 dims: [1]", (("a_in", own), ("m_in", "m_out"))
+    states = " ".join(f'state {{ input_name: "{i}" output_name: "{o}" {one} }}' for i, o in pairs)
+    write_files(repository, python(sequences(rest=states), head='backend: "states"', limit=0, x=one, y=one))
+    source, library = Path(__file__).with_name("two_states.c"), repository / "m/libtriton_states.so"
+    subprocess.run(["cc", "-shared", "-fPIC", f'-DOWN="{own}"', source, "-o", library], check=True)
+    x = tritonclient.grpc.InferInput("x", [1], "FP32")
+    x.set_data_from_numpy(np.zeros(1, np.float32))
+    with tritonclient.grpc.InferenceServerClient(start_triton().address) as client:
+        client.infer("m", [x], sequence_id=1, sequence_start=True, client_timeout=60)
+        second = client.infer("m", [x], sequence_id=1, sequence_end=True, client_timeout=60)
+    assert (errors_in(repository), second.as_numpy("y")[0]) == (errors, fed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("content", "is_short"),
+    [("a\n" * 64, False), ("a\r\n" * 63 + "a", False), ("a\n" * 63, True), ("a\r" * 64, True)],
+    ids=["whole", "no last line end", "one short", "carriage returns"],
+)
+def test_agrees_on_which_classes_have_no_label(repository, start_triton, content, is_short):
+    files = engine("instance_group [{ count: 1 }]", y=f'{FLOATS} label_filename: "l.txt"')
+    write_files(repository, files | {"@/1/model.plan": StandIn(toy_onnx()).to_plan(), "@/l.txt": content})
+    x = tritonclient.grpc.InferInput("x", [1, 64], "FP32")
+    x.set_data_from_numpy(np.ones((1, 64), np.float32))
+    with tritonclient.grpc.InferenceServerClient(start_triton().address) as client:
+        wanted = tritonclient.grpc.InferRequestedOutput("y", class_count=64)
+        classes = client.infer("m", [x], outputs=[wanted], client_timeout=60).as_numpy("y").ravel()
+    codes = {finding.code for finding in lint(read_repository(repository), Settings())}
+    assert ("labels-short" in codes, any(entry.count(b":") < 2 for entry in classes)) == (is_short, is_short)

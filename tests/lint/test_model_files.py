@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.lint.cases import FLOATS, ONNX, engine, ensemble, member, onnx_model, step, write_files
+from tests.lint.cases import BARE_MEMBER, FLOATS, ONNX, engine, ensemble, member, network, onnx_model, step, write_files
 from validator.demo.toy_model import compile_graph
 from validator.engines.facts import PlanFacts, ShapeRange
 from validator.lint import lint, read_repository
@@ -66,6 +66,57 @@ def test_an_ensemble_is_checked_against_a_member_that_has_only_an_onnx_file(repo
     assert codes(repository, ensemble() | bare) == []
     assert codes(repository, ensemble(step(reads="other"))) == ["ensemble-tensor"]
     assert codes(repository, ensemble(x="data_type: TYPE_FP32 dims: [32]")) == ["ensemble-tensor"]
+
+
+def test_an_ensemble_above_a_member_that_takes_the_servers_default_limit(repository):
+    models = read_repository(write_files(repository, ensemble() | BARE_MEMBER))
+    (finding,) = lint(models, Settings())
+    assert (finding.model, finding.code) == ("m", "ensemble-batch-size")
+    assert "default-max-batch-size, 4; write `max_batch_size: 8` in the member's config" in finding.message
+    assert lint(models, Settings(), default_max_batch_size=8) == []
+
+
+BF16 = "data_type: TYPE_BF16 dims: [64]"
+FOR_26_07 = (["onnx-version"], [], ["newer-onnx"])
+FOR_NEITHER = (["onnx-version"],) * 3
+VERSIONS = {
+    "ir 10, opset 21": (onnx_model(content=network(ir=10, opset=21)), ([], [], [])),
+    "ir 11": (onnx_model(content=network(ir=11)), FOR_26_07),
+    "opset 22": (onnx_model(content=network(opset=22)), FOR_26_07),
+    "ir 13, opset 26": (onnx_model(content=network(ir=13, opset=26)), FOR_26_07),
+    "bf16": (onnx_model(content=network(element="bfloat16"), x=BF16, y=BF16), FOR_26_07),
+    "bf16 with no config": ({"@/1/model.onnx": network(element="bfloat16")}, FOR_26_07),
+    "ir 14": (onnx_model(content=network(ir=14)), FOR_NEITHER),
+    "opset 27": (onnx_model(content=network(opset=27)), FOR_NEITHER),
+}
+
+
+@pytest.mark.parametrize(("files", "expected"), VERSIONS.values(), ids=VERSIONS)
+def test_what_each_releases_onnx_runtime_reads(repository, files, expected):
+    models = read_repository(write_files(repository, files))
+    found = ([finding.code for finding in lint(models, Settings(), release)] for release in ("24.10", "26.07", None))
+    assert tuple(found) == expected
+
+
+def test_an_invalid_node_is_named(repository):
+    write_files(repository, onnx_model(content=network("y = Add(x, nothing)")))
+    (finding,) = lint(read_repository(repository), Settings())
+    assert finding.code == "onnx-node" and "'nothing'" in finding.message and str(repository) not in finding.message
+
+
+ACCELERATED = 'optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt" } } }'
+LOADABLE = {
+    "a library": onnx_model('model_operations { op_library_filename: "a.so" }', network("y = com.example.Op(x)")),
+    "a plugin": onnx_model(ACCELERATED, network("y = EfficientNMS_TRT(x)")),
+    "unsorted, and no kernel for a cpu": onnx_model(
+        content=network("y = Cast<to = 1>(t) t = Tanh(h) h = Cast<to = 16>(x)")
+    ),
+}
+
+
+@pytest.mark.parametrize("files", LOADABLE.values(), ids=LOADABLE)
+def test_a_node_that_the_server_may_know_is_no_error(repository, files):
+    assert codes(repository, files) == []
 
 
 def test_an_ensemble_that_lets_batches_through_to_a_capped_member(repository):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -40,6 +41,12 @@ def why_runtime_refuses(path: Path, config: ModelConfig, server_version: str | N
         return f"it {error.problem}"
 
 
+def why_too_new(model: onnx.ModelProto, config: ModelConfig, signature: Signature, server_version: str) -> str | None:
+    """The part of `why_runtime_refuses` that depends on the release."""
+    runtime = _runtime_of(server_version)
+    return next(chain(_too_new(model, runtime), _unknown_types(config, signature, runtime)), None)
+
+
 def _runtime_of(server_version: str | None) -> _Runtime:
     """Limits only rise, so an older release's are the safe guess."""
     found = re.match(r"(\d+)\.(\d+)", server_version or "")
@@ -69,11 +76,16 @@ def _misfits(config: ModelConfig, signature: Signature, runtime: _Runtime) -> It
         optional = (tensor.name for tensor in config.input if tensor.optional)
         yield from (f"input {name!r} is optional, which the backend refuses in a batched model" for name in optional)
     scattered = {name for entry in config.batch_output for name in entry.target_name}
+    yield from _unknown_types(config, signature, runtime)
     for pair in pairs(config, signature):
-        if pair.actual.dtype == BFLOAT16 and not runtime.takes_bf16:
-            yield f"{pair} is BF16, which Triton cannot exchange with {_named(runtime)}"
         if pair.actual.name not in scattered:
             yield from _shape_misfits(pair, batched)
+
+
+def _unknown_types(config: ModelConfig, signature: Signature, runtime: _Runtime) -> Iterator[str]:
+    for pair in () if runtime.takes_bf16 else pairs(config, signature):
+        if pair.actual.dtype == BFLOAT16:
+            yield f"{pair} is BF16, which Triton cannot exchange with {_named(runtime)}; export it as FP16 or FP32"
 
 
 def _shape_misfits(pair: Pair, batched: bool) -> Iterator[str]:

@@ -1,16 +1,19 @@
 """Everything about a model repository that can be known with no server."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from validator.catalog.folder import ModelFolder
 from validator.lint import layout, onnx_files, scheduling
 from validator.lint.ensemble_graph import check_ensemble_graph
 from validator.lint.ensemble_members import check_members
 from validator.lint.findings import Caution, Error, Finding, Problems
+from validator.lint.labels import check_labels
 from validator.lint.plans import check_plans
 from validator.lint.releases import check_release
 from validator.lint.repository import Repository, read_repository, unreadable
 from validator.lint.sequences import check_sequences
+from validator.lint.settings_file import check_named_files, check_names
 from validator.lint.tensors import check_tensors
 from validator.lint.text import check_numbers
 from validator.lint.warmup import check_warmup
@@ -20,8 +23,17 @@ from validator.settings import Settings
 __all__ = ["Finding", "Repository", "lint", "read_repository"]
 
 
+class _Server(NamedTuple):
+    release: str | None
+    default_limit: int
+
+
 def lint(
-    repository: Repository, settings: Settings, release: str | None = None, only: Collection[str] | None = None
+    repository: Repository,
+    settings: Settings,
+    release: str | None = None,
+    only: Collection[str] | None = None,
+    default_max_batch_size: int = onnx_files.DEFAULT_MAX_BATCH_SIZE,
 ) -> list[Finding]:
     """With no `release`, what only some releases refuse is a warning."""
     if not repository.models:
@@ -29,24 +41,26 @@ def lint(
         return [Finding.of("", Caution.EMPTY_REPOSITORY, message)]
     settings = settings.model_copy(update={"repository": (repository.path,)})
     findings = [finding for finding in repository.unread if only is None or finding.model in only]
+    findings += (*check_names(repository, settings), *check_named_files(repository, settings, only))
+    server = _Server(release, default_max_batch_size)
     for name, model in repository.models.items():
         if model and (only is None or name in only):
             try:
-                problems = _check_folder(model, repository, settings, release)
+                problems = _check_folder(model, repository, settings, server)
                 findings.extend(Finding.of(name, *problem) for problem in problems)
             except OSError as error:
                 findings.append(unreadable(name, error))
     return sorted(dict.fromkeys(findings), key=lambda finding: (finding.model, not finding.is_error))
 
 
-def _check_folder(model: ModelFolder, repository: Repository, settings: Settings, release: str | None) -> Problems:
-    problems, engine = _check(model, repository, settings, release), engine_behind(model.written)
+def _check_folder(model: ModelFolder, repository: Repository, settings: Settings, server: _Server) -> Problems:
+    problems, engine = _check(model, repository, settings, server), engine_behind(model.written)
     # The halves of a split are our work, so only what would stop Triton concerns the user.
     is_half = engine or own_name(model.name) != model.name
     yield from (problem for problem in problems if not is_half or isinstance(problem[0], Error))
     if capped := repository.rejoined(model):
         # Not at the original limit, which may need a profile that the cap has dropped.
-        yield from _check(capped, repository, settings, release)
+        yield from _check(capped, repository, settings, server)
     elif engine:
         yield (
             Error.SPLIT_ENGINE,
@@ -57,7 +71,7 @@ def _check_folder(model: ModelFolder, repository: Repository, settings: Settings
         )
 
 
-def _check(model: ModelFolder, repository: Repository, settings: Settings, release: str | None) -> Problems:
+def _check(model: ModelFolder, repository: Repository, settings: Settings, server: _Server) -> Problems:
     if layout.is_stray(model):
         yield (
             Error.STRAY_FOLDER,
@@ -72,8 +86,9 @@ def _check(model: ModelFolder, repository: Repository, settings: Settings, relea
     yield from layout.check_backend(model)
     yield from layout.check_versions(model)
     yield from layout.check_model_files(model)
-    yield from layout.check_other_files(model, release)
-    yield from check_release(model, release)
+    yield from layout.check_other_files(model)
+    yield from check_labels(model, server.release)
+    yield from check_release(model, server.release)
     yield from check_tensors(model)
     yield from scheduling.check_batch_sizes(model)
     yield from scheduling.check_scheduler(model)
@@ -82,8 +97,8 @@ def _check(model: ModelFolder, repository: Repository, settings: Settings, relea
     yield from check_warmup(model)
     yield from check_ensemble_graph(model)
     members = filter(None, map(repository.models.get, repository.members[model.name]))
-    completed = {member.name: onnx_files.completed_from_onnx(member) for member in members}
+    completed = {member.name: onnx_files.completed_from_onnx(member, server.default_limit) for member in members}
     yield from check_members(model, {**repository.models, **completed}, repository.members)
-    yield from onnx_files.check_served_onnx(model)
+    yield from onnx_files.check_served_onnx(model, server.release)
     yield from onnx_files.check_reference(model, repository.models, settings)
-    yield from check_plans(model, release)
+    yield from check_plans(model, server.release)

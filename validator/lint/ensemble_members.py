@@ -14,6 +14,10 @@ Models = Mapping[str, ModelFolder | None]
 """By folder name. None where the folder could not be read, which has its own finding."""
 
 
+class WithDefaultLimit(ModelFolder):
+    """A member whose max_batch_size is not in its config, but comes from the server."""
+
+
 @dataclass(frozen=True)
 class _End:
     """One model's idea of an ensemble tensor."""
@@ -57,7 +61,15 @@ def _check_version(step: Any, member: ModelFolder) -> Problems:
 
 def _check_batch_size(ensemble: ModelFolder, member: ModelFolder) -> Problems:
     outer, inner = ensemble.config.max_batch_size, member.config.max_batch_size
-    if 0 < inner < outer:
+    if 0 < inner < outer and isinstance(member, WithDefaultLimit):
+        yield (
+            Error.ENSEMBLE_BATCH_SIZE,
+            (
+                f"its max_batch_size is {outer}, but its member {member.name!r} has none, so Triton fills in its "
+                f"default-max-batch-size, {inner}; write `max_batch_size: {outer}` in the member's config"
+            ),
+        )
+    elif 0 < inner < outer:
         yield (
             Error.ENSEMBLE_BATCH_SIZE,
             (f"its max_batch_size is {outer}, but its member {member.name!r} allows {inner}; lower it to {inner}"),

@@ -9,7 +9,7 @@ from validator.system.text import printable
 
 
 class Error(str, Enum):
-    """Triton would refuse the model, or fail its requests."""
+    """Triton would refuse the model, or fail or spoil its requests."""
 
     STRAY_FOLDER = "stray-folder"
     UNREADABLE = "unreadable"
@@ -23,6 +23,7 @@ class Error(str, Enum):
     TENSOR = "tensor"
     BATCH_SIZE = "batch-size"
     SCHEDULER = "scheduler"
+    STATE_ORDER = "state-order"
     INSTANCE_GROUP = "instance-group"
     WARMUP = "warmup"
     METRICS = "metrics"
@@ -32,6 +33,8 @@ class Error(str, Enum):
     ENSEMBLE_TENSOR = "ensemble-tensor"
     SPLIT_ENGINE = "split-engine"
     ONNX_MISMATCH = "onnx-mismatch"
+    ONNX_VERSION = "onnx-version"
+    ONNX_NODE = "onnx-node"
     PLAN_MISMATCH = "plan-mismatch"
 
 
@@ -40,6 +43,9 @@ class Caution(str, Enum):
 
     EMPTY_REPOSITORY = "empty-repository"
     NEWER_FIELD = "newer-field"
+    NEWER_ONNX = "newer-onnx"
+    LABELS_OUTSIDE = "labels-outside"
+    LABELS_SHORT = "labels-short"
     CUSTOM_BACKEND = "custom-backend"
     IGNORED_FILE = "ignored-file"
     IGNORED_VERSION = "ignored-version"
@@ -53,6 +59,8 @@ class Caution(str, Enum):
     PLAN_UNREADABLE = "plan-unreadable"
     PLAN_VERSION = "plan-version"
     PLAN_MIN_BATCH = "plan-min-batch"
+    UNKNOWN_MODEL = "unknown-model"
+    SETTINGS_FILE = "settings-file"
 
 
 Problems = Iterator[tuple[Error | Caution, str]]

@@ -1,6 +1,5 @@
 """Rules for a model's name, backend, versions and files."""
 
-import os
 from pathlib import Path
 
 from validator.catalog.folder import DATA_FOLDERS, FORMATS, ModelFolder
@@ -104,17 +103,7 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
-def check_other_files(model: ModelFolder, release: str | None) -> Problems:
-    for output in model.config.output:
-        label = output.label_filename
-        if not label or model.files_may_change:
-            continue
-        # Triton appends even an absolute name to the model's folder.
-        path = model.folder / label.lstrip("/")
-        if not path.is_file():
-            yield Error.MISSING_FILE, f"{label}, the label_filename of {output.name!r}, is not in the model's folder"
-        elif release == "26.07" and os.path.normpath(label.lstrip("/")).startswith("../"):
-            yield Error.MISSING_FILE, f"Triton 26.07 reads labels only from the model's folder; move {label} there"
+def check_other_files(model: ModelFolder) -> Problems:
     for path in sorted(model.folder.iterdir()):
         if "config.pbtxt".startswith(path.name) and path.name != "config.pbtxt":
             yield Caution.IGNORED_FILE, f"the name {path.name!r} keeps Triton from noticing changes here; rename it"

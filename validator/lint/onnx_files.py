@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
+
 from validator.catalog.folder import ModelFolder
+from validator.catalog.onnx_limits import why_too_new
 from validator.catalog.references import reference_file
 from validator.catalog.repository import existing_file, shadow_names
-from validator.lint.ensemble_members import Models
+from validator.lint.ensemble_members import Models, WithDefaultLimit
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
+from validator.lint.onnx_nodes import why_invalid
+from validator.lint.releases import SERVER_VERSIONS, refused_by
 from validator.modelconfig.signatures import (
     Pair,
     absent_from_config,
@@ -20,13 +25,24 @@ from validator.modelconfig.signatures import (
     pairs,
     shaped_pairs,
 )
-from validator.modelconfig.traits import backend_shape
-from validator.onnx_file import BadOnnx, read_signature
+from validator.modelconfig.traits import backend_shape, uses_tensorrt
+from validator.onnx_file import BadOnnx, Flaw, graph_signature, load_graph
 from validator.settings import Settings
 from validator.tensors import TRITON_NAMES, VARIABLE, Signature, fits
 
+DEFAULT_MAX_BATCH_SIZE = 4
+"""Of Triton's `--backend-config=default-max-batch-size`."""
 
-def check_served_onnx(model: ModelFolder) -> Problems:
+
+def _read(path: Path) -> tuple[onnx.ModelProto, Signature]:
+    graph = load_graph(path, weights_anywhere=True)
+    try:
+        return graph, graph_signature(graph.graph)
+    except LookupError:
+        raise BadOnnx(path, Flaw.NOT_ONNX) from None
+
+
+def check_served_onnx(model: ModelFolder, release: str | None) -> Problems:
     if model.config.backend != "onnxruntime" or model.files_may_change:
         return
     for version in model.versions:
@@ -36,12 +52,20 @@ def check_served_onnx(model: ModelFolder) -> Problems:
             continue
         shown = f"{version}/{model.config.default_model_filename}"
         try:
-            signature = read_signature(path)
+            graph, signature = _read(path)
         except BadOnnx as error:
             yield Error.BAD_MODEL_FILE, f"{shown} {error.problem}"
             continue
         for code, complaint in _against_served(model, signature):
             yield code, f"in {shown}, {complaint}"
+        config = _completed(model, signature, DEFAULT_MAX_BATCH_SIZE).config
+        refusals = {name: why_too_new(graph, config, signature, server) for name, server in SERVER_VERSIONS.items()}
+        too_new = {name: f"{shown}: {why}" for name, why in refusals.items() if why}
+        yield from refused_by(too_new, release, Error.ONNX_VERSION, Caution.NEWER_ONNX)
+        # A library or TensorRT's plugins may bring operators that we lack.
+        has_more_operators = config.model_operations.op_library_filename or uses_tensorrt(config)
+        if not has_more_operators and (why := why_invalid(path, graph)):
+            yield Error.ONNX_NODE, f"ONNX Runtime refuses {shown}; export it again: {why}"
 
 
 def _against_served(model: ModelFolder, signature: Signature) -> Problems:
@@ -50,8 +74,9 @@ def _against_served(model: ModelFolder, signature: Signature) -> Problems:
     batched = model.config.max_batch_size > 0 or (not model.batch_size_is_final and not fixed)
     # Where the config lists both inputs and outputs, the backend looks at no other tensor.
     listed = {pair.actual.name for pair in shaped_pairs(model.config, signature)}
-    lists_both = model.config.input and model.config.output
-    if batched and (rigid := [spec for spec in fixed if spec.name in listed or (spec.shape and not lists_both)]):
+    if batched and (
+        rigid := [spec for spec in fixed if spec.name in listed or (spec.shape and not _lists_both(model))]
+    ):
         yield (
             Error.ONNX_MISMATCH,
             (
@@ -74,26 +99,35 @@ def _check_shape(pair: Pair, batched: bool) -> Problems:
         )
 
 
-def completed_from_onnx(model: ModelFolder) -> ModelFolder:
+def completed_from_onnx(model: ModelFolder, default_limit: int) -> ModelFolder:
     """With the tensors that the backend would take from the newest version's file, for an ensemble to be fitted to."""
-    if model.config.backend != "onnxruntime" or (model.config.input and model.config.output) or not model.versions:
+    if model.config.backend != "onnxruntime" or _lists_both(model) or not model.versions:
         return model
     path = existing_file(model.file(model.versions[-1]))
     try:
-        signature = read_signature(path) if path else None
+        return _completed(model, _read(path)[1], default_limit) if path else model
     except BadOnnx:
         return model
-    specs = (*signature.inputs, *signature.outputs) if signature else ()
-    if signature is None or any(not spec.shape or spec.dtype not in TRITON_NAMES for spec in specs):
+
+
+def _lists_both(model: ModelFolder) -> bool:
+    return bool(model.config.input and model.config.output)
+
+
+def _completed(model: ModelFolder, signature: Signature, default_limit: int) -> ModelFolder:
+    specs = (*signature.inputs, *signature.outputs)
+    if _lists_both(model) or any(not spec.shape or spec.dtype not in TRITON_NAMES for spec in specs):
         return model
     config = copy.deepcopy(model.config)
     batched = all(spec.shape[0] == VARIABLE for spec in specs)
     if batched and not config.max_batch_size:
-        # The limit is then a flag of the server's, which lint cannot know.
-        config.max_batch_size = 2**31 - 1
+        config.max_batch_size = default_limit
+        model = WithDefaultLimit(model.folder, config, model.config_file, model.text, model.subfolders)
     for tensors, actual in ((config.input, signature.inputs), (config.output, signature.outputs)):
         for spec in () if tensors else actual:
-            tensors.add(name=spec.name, data_type=config_type(spec), dims=spec.shape[batched:] or [1])
+            tensors.add(
+                name=spec.name, data_type=config_type(spec), dims=spec.shape[config.max_batch_size > 0 :] or [1]
+            )
     return replace(model, written=config)
 
 
@@ -119,7 +153,7 @@ def check_reference(model: ModelFolder, models: Models, settings: Settings) -> P
 
 def _against_reference(model: ModelFolder, path: Path) -> Iterator[str]:
     try:
-        signature = read_signature(path)
+        _, signature = _read(path)
     except BadOnnx as error:
         yield f"its reference {error}"
         return

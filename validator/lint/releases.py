@@ -1,13 +1,24 @@
 """What differs between the Triton releases that lint knows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.text import fields_of, place
 
 TENSORRT_VERSIONS = {"24.10": "10.5", "26.07": "11.1"}
+SERVER_VERSIONS = {"24.10": "2.51.0", "26.07": "2.71.0"}
 _NEWER_FIELDS = ("model_metrics", "ensemble_scheduling.max_inflight_requests")
+
+
+def refused_by(complaints: Mapping[str, str], release: str | None, error: Error, caution: Caution) -> Problems:
+    """`complaints` is by release. With none named, only what all of them refuse is an error."""
+    if release and release in complaints:
+        yield error, complaints[release]
+    elif release is None and len(complaints) == len(SERVER_VERSIONS):
+        yield error, complaints[max(complaints)]
+    elif release is None:
+        yield from ((caution, f"{text}, or name your release with --triton-release") for text in complaints.values())
 
 
 def check_release(model: ModelFolder, release: str | None) -> Problems:

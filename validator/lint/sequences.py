@@ -24,6 +24,22 @@ def check_sequences(model: ModelFolder) -> Problems:
     for state in batcher.state:
         for complaint in _initial_state(model, state):
             yield Error.SCHEDULER, f"the initial_state of {state.input_name!r} {complaint}"
+    yield from _check_state_order(batcher.state)
+
+
+def _check_state_order(states: Any) -> Problems:
+    """Triton pairs the n-th output name with the n-th input name, each in sorted order, whatever the config pairs."""
+    by_input = sorted(states, key=lambda state: state.input_name)
+    for own, fed in zip(sorted(by_input, key=lambda state: state.output_name), by_input, strict=True):
+        if own.input_name != fed.input_name and not own.use_same_buffer_for_input_output:
+            yield (
+                Error.STATE_ORDER,
+                (
+                    f"Triton would feed the state {own.output_name!r} into {fed.input_name!r}, not {own.input_name!r}; "
+                    "rename the states so that their input names and their output names sort in the same order"
+                ),
+            )
+            return
 
 
 def _controls(inputs: Any) -> Iterator[str]:

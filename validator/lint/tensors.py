@@ -65,6 +65,8 @@ def _backend_only(model: ModelFolder, tensor: Any) -> Iterator[str]:
             yield f"sets `{flag}`, which only TensorRT models may"
     if config.backend == "tensorrt" and type_name(tensor.data_type).removeprefix("TYPE_") not in _TENSORRT_TYPES:
         yield f"is {type_name(tensor.data_type)}, which TensorRT does not have"
+    if config.backend == "tensorrt" and getattr(tensor, "optional", False):
+        yield "is optional, which the TensorRT backend refuses; remove `optional`"
     if config.backend == "onnxruntime" and getattr(tensor, "optional", False) and config.max_batch_size > 0:
         yield "is optional, which the ONNX Runtime backend allows only with max_batch_size 0"
 
