@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from validator.results import ModelResult
 
@@ -24,6 +25,13 @@ def repair_command(result: ModelResult, precision: str | None) -> str | None:
     command += ["--max-batch-size", str(limit), "--name", result.name]
     command += ["--precision", precision] if precision else []
     return shlex.join([*command, "--output", f"repaired-{result.name}"])
+
+
+def repository_of(result: ModelResult) -> Path | None:
+    """The engine's file may lie deeper than its version folder, as in `1/model.onnx/model.onnx`."""
+    folders = list(result.engine_path.parents) if result.engine_path else []
+    versions = (folder for folder in folders if (folder.parent.name, folder.name) == (result.name, result.version))
+    return next((folder.parents[1] for folder in versions), folders[2] if folders else None)
 
 
 def quarantine_command(name: str, how: Sequence[str], triton: str, repository: object) -> str:

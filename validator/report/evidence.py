@@ -55,7 +55,7 @@ def _write_bundle(
     report: Report, result: ModelResult, evidence: Evidence, folder: Path, keep_bytes: int | None
 ) -> Path:
     parts = {"input": evidence.inputs, "served": evidence.outputs, "expected": replay.expected_as_served(evidence)}
-    commands = [replay.check_command(result, report.triton)]
+    commands = [replay.check_command(result, report.triton, report.versions.get("image"))]
     files: dict[str, Iterable[bytes]] = {}
     size = _COPIES * sum(byte_size(values) for tensors in parts.values() for values in tensors.values())
     if keep_bytes is None or size <= keep_bytes:

@@ -79,6 +79,6 @@ def _section(result: ModelResult, report: Report) -> _Section:
     )
     commands = [("Build a right engine", result.next_step)] if result.next_step else []
     if result.seed is not None and result.verdict is not Verdict.HEALTHY:
-        again = check_command(result, report.triton)
+        again = check_command(result, report.triton, report.versions.get("image"))
         commands.append((again.purpose, again.line))
     return _Section(result, shapes, close_up(result.evidence) if result.evidence else None, tuple(commands))

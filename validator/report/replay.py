@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from validator.report.advice import repository_of
 from validator.results import Evidence, ModelResult
 from validator.tensors import BFLOAT16, Array, Tensors, is_float
 
@@ -68,12 +69,18 @@ def polygraphy_files(evidence: Evidence) -> dict[str, Iterator[bytes]]:
     return files
 
 
-def check_command(result: ModelResult, triton: str) -> Command:
-    words = ["triton-validator", "check", f"--model={result.name}"]
-    words += [f"--triton={triton}"] if triton else []
-    words += [f"--repository={result.engine_path.parents[2]}"] if result.engine_path else []
+def check_command(result: ModelResult, triton: str, image: str | None = None) -> Command:
+    """A canary's report has no address. `check` would then probe the default server, which may be production's."""
+    repository = repository_of(result)
+    if triton:
+        words, missing = ["check", f"--model={result.name}", f"--triton={triton}"], "your --config, if any"
+        words += [f"--repository={repository}"] if repository else []
+    else:
+        words, missing = ["canary", str(repository or "DIR"), f"--model={result.name}"], "the other flags that you gave"
+        words += [f"--image={image}"] if image else []
     words += [f"--seed={result.seed}"] if result.seed is not None else []
-    return Command("check", "Repeat the check on the same inputs; add your --config, if any", shlex.join(words))
+    purpose = f"Repeat the {words[0]} on the same inputs; add {missing}"
+    return Command("check", purpose, shlex.join(["triton-validator", *words]))
 
 
 def replay_commands(result: ModelResult, evidence: Evidence) -> list[Command]:

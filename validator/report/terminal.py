@@ -5,7 +5,7 @@ from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
-from validator.report.advice import quarantine_command
+from validator.report.advice import quarantine_command, repository_of
 from validator.report.wording import WORST_FIRST, agreed, cap_advice, coverage, figure, tally, title, why_unchecked
 from validator.results import ModelResult, Report, Verdict
 from validator.system.text import printable
@@ -60,11 +60,8 @@ def _next_steps(result: ModelResult, report: Report) -> list[str]:
     if result.is_pipeline:
         lines += ["A pipeline is never edited: mend or roll back the part at fault."] * result.verdict.faulty
     elif result.verdict is Verdict.BATCH_DIVERGENT and result.safe_batch_size:
-        how, root = (
-            ["--max-batch-size", str(result.safe_batch_size)],
-            result.engine_path and result.engine_path.parents[2],
-        )
-        command = quarantine_command(result.name, how, report.triton, root)
+        how = ["--max-batch-size", str(result.safe_batch_size)]
+        command = quarantine_command(result.name, how, report.triton, repository_of(result))
         lines += [f"Cap it (Triton then refuses larger requests): {command}", *cap_advice(result)]
     elif result.verdict.faulty:
         lines.append("Roll it back or take it out of service; `serve` can fall back to its ONNX source or unload it.")
