@@ -32,19 +32,57 @@ def verdicts(models):
     return {name: model["verdict"] for name, model in models.items()}
 
 
-def test_passes_loading_only_the_engines_and_their_shadows(repository, canary, tmp_path):
+def test_passes_with_a_shadow_and_leaves_out_what_is_excluded(repository, canary, tmp_path):
     write_model(repository, "m", HEALTHY, reference=False)
     shadow = {"@/config.pbtxt": toy_config(platform="onnxruntime_onnx"), "@/1/model.onnx": HEALTHY.onnx}
     write_files(repository, shadow, "m_shadow")
-    write_files(repository, {**python(), "@/1/model.py": "raise SystemExit"}, "unrelated")
+    write_files(repository, {**python(), "@/1/model.py": "raise SystemExit"}, "unrelated_a")
+    write_files(repository, ensemble(), "unrelated")
     write_model(repository, "left_out", WRONG)
     # These describe the production Triton.
     (tmp_path / "settings.yaml").write_text("tls: true\ntriton: 127.0.0.1:1\n")
-    finished, models = canary("--exclude=left_out", "--config", tmp_path / "settings.yaml", "--junit", tmp_path / "j")
-    assert (finished.returncode, verdicts(models)) == (0, {"m": "healthy", "left_out": "skipped"})
+    excluded = ("--exclude=left_out", "--exclude=unrelated_a")
+    finished, models = canary(*excluded, "--config", tmp_path / "settings.yaml", "--junit", tmp_path / "j")
+    assert (finished.returncode, verdicts(models)) == (
+        0,
+        {"m": "healthy", "left_out": "skipped", "unrelated": "skipped"},
+    )
+    assert "holds unrelated_a, which is excluded" in models["unrelated"]["reason"]
     assert models["m"]["reference"]["source"].startswith("model m_shadow v1")
     assert "<testcase" in (tmp_path / "j").read_text()
     assert processes_naming(repository) == []
+
+
+@pytest.mark.slow
+def test_everything_must_load_unless_models_are_chosen(repository, canary, tmp_path):
+    write_model(repository, "m", HEALTHY, reference=False)
+    write_files(repository, {**python(), "@/1/model.py": "import no_such_tokenizers"}, "tokenizer")
+    write_files(repository, python(), "sound")
+    (tmp_path / "settings.yaml").write_text("models: {tokenizer: {precision: fp32}}")
+    finished, models = canary("--config", tmp_path / "settings.yaml")
+    assert (finished.returncode, verdicts(models)) == (3, {"m": "healthy", "tokenizer": "inconclusive"})
+    assert "No module named 'no_such_tokenizers'" in models["tokenizer"]["reason"]
+    finished, models = canary("--model=m")
+    assert (finished.returncode, verdicts(models)) == (0, {"m": "healthy"})
+
+
+@pytest.mark.slow
+def test_an_ensemble_that_is_only_loaded_leaves_a_raised_limit_alone(repository, canary, tmp_path):
+    write_model(repository, "chain_a", DIVERGENT, toy_config(1), reference=False)
+    write_files(repository, ensemble(limit=1), "chain")
+    reports = [f"--{kind}={tmp_path / kind}" for kind in ("html", "junit", "evidence")]
+    finished, models = canary("--max-batch-size=8", "--seed=5", *reports)
+    assert (finished.returncode, verdicts(models)) == (1, {"chain_a": "batch_divergent"})
+    assert "Loading 'chain'" in finished.stderr
+    assert f"triton-validator canary {repository} --model=chain_a --seed=5" in (tmp_path / "html").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--lint", "--no-lint"])
+def test_warns_of_a_misspelt_model_in_the_settings(repository, canary, tmp_path, flag):
+    write_model(repository, "detector", HEALTHY)
+    (tmp_path / "settings.yaml").write_text("models: {detecter: {precision: fp16}}")
+    finished, _ = canary(flag, "--config", tmp_path / "settings.yaml", "--model=detector", "--exclude=detector")
+    assert finished.stderr.count("nearest model is `detector`") == 1
 
 
 @pytest.mark.slow

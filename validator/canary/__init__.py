@@ -15,6 +15,7 @@ from validator.check import check_server
 from validator.errors import TritonError, TritonUnreachable
 from validator.examine import CheckOptions, ProbeEvent, new_seed
 from validator.lint import Finding, Repository, lint
+from validator.lint.onnx_files import DEFAULT_MAX_BATCH_SIZE
 from validator.results import ModelResult, Report, Verdict
 from validator.settings import Settings
 from validator.triton.server import TritonServer
@@ -37,7 +38,8 @@ class Canary:
         """With no `model` setting, about every folder that is not excluded: any one can keep Triton from starting."""
         everything = [name for name in self.repository.models if name not in self.settings.exclude]
         concerned = select(self.repository, self.settings).loaded if self.settings.model else everything
-        return lint(self.repository, self.settings, release, concerned)
+        default_limit = self.launch.default_max_batch_size(otherwise=DEFAULT_MAX_BATCH_SIZE)
+        return lint(self.repository, self.settings, release, concerned, default_limit)
 
     def run(self, on_step: Callable[[ProbeEvent], None]) -> Report:
         selection = select(self.repository, self.settings)
@@ -56,8 +58,10 @@ class Canary:
 
     def _check(self, triton: Throwaway, selection: Selection, on_step: Callable[[ProbeEvent], None]) -> Report:
         settings = self._settings_for(wait_for_address(triton, self.settings.load_timeout), selection)
+        # Only for ours: a reference on a second Triton keeps its TLS.
+        connection = settings.model_copy(update=_NO_TLS)
         failures: dict[str, ModelResult] = {}
-        with TritonServer(settings) as server:
+        with TritonServer(connection) as server:
             for name in selection.loaded:
                 try:
                     if failure := self._load(server, triton, name, name in selection.checked):
@@ -65,13 +69,14 @@ class Canary:
                 except TritonUnreachable as error:
                     cause = explain_silence(triton, str(error))
                     return Report(tuple(failures.values()), error=f"while loading {name}: {cause}")
-            report = check_server(settings, on_step, _THOROUGH)
+            report = check_server(settings, on_step, _THOROUGH, connection=connection)
             if report.error:
                 report = replace(report, error=explain_silence(triton, report.error))
             checked = [result for result in report.models if result.name not in failures]
             if not (report.error or self.retrained or settings.require_reference):
                 checked = [self._with_predecessor(server, settings, result, on_step) for result in checked]
-        results = [*checked, *failures.values(), *passed_over(self.repository, self.settings, selection)]
+        skipped = (each for each in passed_over(self.repository, self.settings, selection) if each.name not in failures)
+        results = [*checked, *failures.values(), *skipped]
         return replace(report, models=tuple(sorted(results, key=lambda result: result.name)))
 
     def _settings_for(self, address: str, selection: Selection) -> Settings:
@@ -79,11 +84,11 @@ class Canary:
         ours = {"triton": address, "repository": (self.repository.path.resolve(),), "model": selection.chosen}
         seed = new_seed() if self.settings.seed is None else self.settings.seed
         defaults = self.settings.defaults.model_copy(update={"allow_rebuild": True})
-        return self.settings.model_copy(update={**ours, **_NO_TLS, "load": False, "seed": seed, "defaults": defaults})
+        return self.settings.model_copy(update={**ours, "load": False, "seed": seed, "defaults": defaults})
 
     def _load(self, server: TritonServer, triton: Throwaway, name: str, raise_limit: bool) -> ModelResult | None:
         """A result only if it fails."""
-        config = raised_config(self.repository.models[name], self.max_batch_size) if raise_limit else None
+        config = raised_config(self.repository.models[name], self.max_batch_size if raise_limit else None)
         _log.info("Loading %a%s", name, f" with max_batch_size {config.max_batch_size}" if config else "")
         offset = len(triton.log())
         try:

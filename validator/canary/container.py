@@ -11,10 +11,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import docker
+from docker.context import ContextAPI
+from docker.context.config import get_current_context_name
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.models.containers import Container
 from docker.models.images import Image
 from docker.types import DeviceRequest, LogConfig, Mount
+from docker.utils import parse_host
 
 from validator.canary.launch import Launch, StartFailed, Throwaway
 from validator.errors import UsageError
@@ -58,7 +61,7 @@ class _Running:
 
 @contextmanager
 def container_triton(launch: Launch, repository: Path) -> Iterator[Throwaway]:
-    require_local_engine(os.environ.get("DOCKER_HOST", ""))
+    require_local_engine(*_chosen_engine())
     with ExitStack() as stack:
         with _explained("reach Docker", "start it, set DOCKER_HOST, or use --server-command"):
             client = stack.enter_context(closing(docker.from_env(timeout=_DOCKER_SECONDS)))
@@ -75,11 +78,28 @@ def container_triton(launch: Launch, repository: Path) -> Iterator[Throwaway]:
         yield _Running(container, host_port)
 
 
-def require_local_engine(docker_host: str) -> None:
-    address = urlsplit(docker_host)
-    if address.scheme in ("tcp", "ssh", "http", "https") and address.hostname not in ("localhost", LOOPBACK, "::1"):
+def _chosen_engine() -> tuple[str, str]:
+    """The address that `docker.from_env` will take, and what chose it."""
+    if host := os.environ.get("DOCKER_HOST"):
+        return host, "DOCKER_HOST"
+    name = os.environ.get("DOCKER_CONTEXT") or get_current_context_name()
+    try:
+        context = ContextAPI.get_context(name)
+    except Exception:  # For a damaged file, the library raises a bare `Exception`.
+        context = None
+    if context is None:
+        raise UsageError(f"the Docker context {name!r} is missing or damaged; choose another, or set DOCKER_HOST")
+    return context.Host or "", f"the Docker context {name!r}"
+
+
+def require_local_engine(docker_host: str, chosen_by: str = "DOCKER_HOST") -> None:
+    try:
+        address = urlsplit(parse_host(docker_host))
+    except (DockerException, ValueError):
+        raise UsageError(f"{chosen_by} gives no address of a Docker engine; write it like unix:///PATH") from None
+    if address.scheme in ("ssh", "http", "https") and address.hostname not in ("localhost", LOOPBACK, "::1"):
         raise UsageError(
-            "DOCKER_HOST names another machine, which has neither this repository nor this loopback interface; "
+            f"{chosen_by} names another machine, which has neither this repository nor this loopback interface; "
             "run canary on that machine, or inside the Triton image with --server-command"
         )
 

@@ -65,9 +65,19 @@ class Launch:
 
     def flag_value(self, flag: str) -> str | None:
         """What the user gave Triton for this flag, in either of its two spellings."""
-        words = [part for word in (*self.command, *self.arguments) for part in word.split("=", 1)]
-        values = [value for word, value in itertools.pairwise(words) if word == flag]
+        values = self._flag_values(flag)
         return values[-1] if values else None
+
+    def _flag_values(self, flag: str) -> list[str]:
+        words = (*self.command, *self.arguments)
+        parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        return [value for word, value in itertools.pairwise(parts) if word == flag]
+
+    def default_max_batch_size(self, otherwise: int) -> int:
+        """For ONNX Runtime's models. A setting for that backend beats one for all."""
+        given = dict(value.partition("=")[::2] for value in self._flag_values("--backend-config"))
+        size = given.get("onnxruntime,default-max-batch-size", given.get("default-max-batch-size", ""))
+        return int(size) if re.fullmatch("[0-9]{1,9}", size) else otherwise
 
     def triton_arguments(self, repository: str, host: str, port: int) -> list[str]:
         """Ours come last, where they beat the ports and modes of a command line pasted from production."""

@@ -22,10 +22,12 @@ class Selection:
     checked: tuple[str, ...]
     """The chosen models that are there and not excluded, with their members. A member comes before its ensemble."""
     shadows: tuple[str, ...]
+    others: tuple[str, ...] = ()
+    """Without `--model`, the rest of the repository: any model that does not load keeps Triton from starting."""
 
     @property
     def loaded(self) -> tuple[str, ...]:
-        return (*self.checked, *self.shadows)
+        return (*self.checked, *self.shadows, *self.others)
 
 
 def select(repository: Repository, settings: Settings) -> Selection:
@@ -37,16 +39,27 @@ def select(repository: Repository, settings: Settings) -> Selection:
     wanted = [name for name in chosen if name in models and name not in settings.exclude]
     checked = [name for name in with_members(wanted, repository.members) if name in models]
     shadows = [shadow for name in wanted for shadow in _shadows(name, repository, settings)]
-    return Selection(
-        tuple(chosen),
-        tuple(checked),
-        tuple(name for name in dict.fromkeys(shadows) if name not in checked and name not in settings.exclude),
-    )
+    shadows = [name for name in dict.fromkeys(shadows) if name not in checked and name not in settings.exclude]
+    everything = [] if settings.model else with_members(list(models), repository.members)
+    rest = (name for name in everything if name in models and name not in (*checked, *shadows))
+    others = [name for name in rest if not _excluded_part(name, repository, settings)]
+    return Selection(tuple(chosen), tuple(checked), tuple(shadows), tuple(others))
+
+
+def _excluded_part(name: str, repository: Repository, settings: Settings) -> str | None:
+    """Loading an ensemble loads its members, excluded or not."""
+    return next((part for part in with_members([name], repository.members) if part in settings.exclude), None)
 
 
 def passed_over(repository: Repository, settings: Settings, selection: Selection) -> Iterator[ModelResult]:
-    """The models that the settings name to no effect."""
-    for name in (name for name in settings.models if not settings.model and name not in selection.chosen):
+    """The ensembles that `--exclude` keeps from being loaded, and the models that the settings name to no effect."""
+    if settings.model:
+        return
+    unloaded = [name for name in repository.models if name not in (*selection.loaded, *settings.exclude)]
+    for name in unloaded:
+        reason = f"not loaded, since it holds {_excluded_part(name, repository, settings)}, which is excluded"
+        yield ModelResult(name, "", Verdict.SKIPPED, reason)
+    for name in (name for name in settings.models if name not in (*selection.chosen, *unloaded)):
         if (model := repository.models.get(name)) and (why := why_unasked(settings, name, model.config)):
             yield ModelResult(name, "", Verdict.SKIPPED, why)
         else:

@@ -58,6 +58,7 @@ def command(directory: Path, linted: bool, triton_release: str | None, **flags: 
     from validator.canary import refusal
     from validator.canary.launch import gpu_variables
     from validator.cli.reporting import probe_progress, publish
+    from validator.lint.settings_file import check_names
     from validator.system.waiting import exit_on_signals
 
     files = {flag: flags.pop(flag) for flag in _REPORT_FLAGS}
@@ -66,7 +67,8 @@ def command(directory: Path, linted: bool, triton_release: str | None, **flags: 
     # The ONNX reference and lint keep to the chosen GPUs too.
     os.environ.update(gpu_variables(canary.launch.gpus))
     _show_progress()
-    findings = canary.findings(triton_release or _release_of(canary.launch.image)) if linted else []
+    release = triton_release or _release_of(canary.launch.image)
+    findings = canary.findings(release) if linted else check_names(canary.repository, canary.settings)
     for finding in findings:
         if not finding.is_error:
             click.echo(str(finding), err=True)
