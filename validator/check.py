@@ -8,7 +8,7 @@ from pathlib import Path
 
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.loading import Loader
-from validator.catalog.repository import model_folder, require_repositories
+from validator.catalog.repository import model_folder, open_repositories
 from validator.catalog.served import ServedModel, discover
 from validator.catalog.warmup import read_warmup
 from validator.errors import TritonError, TritonUnreachable, ValidatorError
@@ -70,17 +70,19 @@ def check_server(
     on_step: Callable[[ProbeEvent], None] = ignore,
     options: CheckOptions = USUAL,
     archive: Archive | None = None,
+    connection: Settings | None = None,
 ) -> Report:
     """One pass over the models as they are served now. If Triton goes away, the results so far are kept.
 
     `archive` tells earlier probes from clients' requests. With it, a batch fault also says whom its cap would hit.
+    `connection` reaches this Triton, where the TLS keys of `settings` are only for a reference on another.
     """
-    require_repositories(settings.repository)
+    open_repositories(settings)
     if settings.seed is None:
         settings = settings.model_copy(update={"seed": new_seed()})
     results: list[ModelResult] = []
     report = Report((), settings.triton)
-    with TritonServer(settings) as server:
+    with TritonServer(connection or settings) as server:
         try:
             report = replace(report, versions=software_versions(server.version()))
             results += Loader(server, settings).load_new(server.index()) if settings.load else ()

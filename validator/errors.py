@@ -41,6 +41,10 @@ class ReferenceUnusable(ValidatorError):
     """The reference is missing, corrupt or for another model."""
 
 
+class BucketError(ReferenceUnusable):
+    """A bucket cannot be read, or its files cannot be kept here. It may hold a reference, so no check passes."""
+
+
 class TritonError(ValidatorError):
     """Triton answered with an error. `code` is the gRPC status name and `detail` Triton's own words."""
 

@@ -10,6 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import external_data_helper
 
+from validator.buckets.files import readable
+from validator.buckets.paths import shown
 from validator.errors import ValidatorError
 from validator.tensors import VARIABLE, Signature, TensorSpec
 
@@ -30,13 +32,13 @@ class BadOnnx(ValidatorError):
     def __init__(self, path: Path, flaw: Flaw, detail: str = "") -> None:
         self.path, self.flaw, self.detail = path, flaw, detail
         self.problem = flaw.value.format(detail)
-        super().__init__(f"{path} {self.problem}")
+        super().__init__(f"{shown(path)} {self.problem}")
 
 
 def load_graph(path: Path, *, weights_anywhere: bool = False) -> onnx.ModelProto:
     """Without external weights, which must however be there. Whoever copies them needs them in the file's folder."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load(readable(path), format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise BadOnnx(path, Flaw.NO_GRAPH)
         for location in external_files(model):
@@ -49,6 +51,10 @@ def load_graph(path: Path, *, weights_anywhere: bool = False) -> onnx.ModelProto
     except DecodeError:
         raise BadOnnx(path, Flaw.NOT_ONNX) from None
     return model
+
+
+def weight_files(path: Path) -> list[Path]:
+    return [path.parent / location for location in external_files(load_graph(path))]
 
 
 def read_signature(path: Path, *, inferred: bool = False) -> Signature:
@@ -68,7 +74,7 @@ def inline_weights(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     for tensor in _external_tensors(model):
         try:
             place = external_data_helper.ExternalDataInfo(tensor)
-            with (path.parent / place.location).open("rb") as file:
+            with readable(path.parent / place.location).open("rb") as file:
                 file.seek(place.offset or 0)
                 tensor.raw_data = file.read(place.length or -1)
         except OSError as error:

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from validator.buckets.files import sha256_of
 from validator.catalog.repository import existing_file
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import model_file_name
-from validator.system.files import file_sha256
 
 
 def engine_files(folder: Path | None, config: ModelConfig, version: str) -> tuple[Path, ...]:
@@ -18,7 +18,7 @@ def engine_files(folder: Path | None, config: ModelConfig, version: str) -> tupl
 
 def engine_sha256(files: Sequence[Path]) -> str | None:
     """Of the one file or, among several, of their hashes, so that a change to any of them is a new engine."""
-    hashes = list(filter(None, map(file_sha256, files)))
+    hashes = list(filter(None, map(sha256_of, files)))
     if not files or len(hashes) < len(files):
         return None
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()

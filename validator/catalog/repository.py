@@ -3,17 +3,24 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from validator.errors import UsageError
+from validator.buckets.files import refresh
+from validator.errors import BucketError, UsageError
 from validator.modelconfig import ModelConfig
+from validator.settings import Settings
 
 _SHADOW_ENDINGS = ("_shadow", "_onnx", "_ort")
 _ENGINE_ENDINGS = ("_trt", "_tensorrt", "_plan")
 
 
-def require_repositories(repositories: Sequence[Path]) -> None:
-    for repository in repositories:
+def open_repositories(settings: Settings) -> None:
+    """Catch up with any bucket, and refuse a repository that cannot be read."""
+    refresh(settings.repository, settings.bucket_cache_size)
+    with suppress(BucketError):  # It concerns only the models that name such a reference, and their checks say so.
+        refresh(settings.reference_paths, settings.bucket_cache_size)
+    for repository in settings.repository:
         if not os.access(repository, os.R_OK | os.X_OK) or not repository.is_dir():
             raise UsageError(
                 f"--repository: {repository} is not a readable folder; give the path as this process sees it"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from validator.buckets.files import readable
+from validator.errors import BucketError
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import signature_of
 from validator.probe.warmup import Warmup
@@ -22,8 +24,9 @@ def read_warmup(config: ModelConfig, folder: Path | None) -> list[Warmup]:
             if folder and source.input_data_file:
                 count = min(math.prod(source.dims), _MOST_ELEMENTS)
                 try:
-                    values[name] = np.fromfile(folder / "warmup" / source.input_data_file, dtypes[name], count)
-                except (OSError, ValueError):
+                    file = readable(folder / "warmup" / source.input_data_file)
+                    values[name] = np.fromfile(file, dtypes[name], count)
+                except (OSError, ValueError, BucketError):
                     continue  # Only a hint: the check runs without it.
         requests.append(Warmup({name: tuple(source.dims) for name, source in inputs.items()}, values))
     return requests

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from validator.buckets.paths import is_url
 from validator.cli import options
 from validator.errors import ExitCode
 
@@ -26,14 +27,17 @@ model_config_name = click.option(
 @options.config
 @options.json_file
 def command(directory: Path, triton_release: str | None, json_file: Path | None, **flags: Any) -> ExitCode:
-    """Validate a model repository with no server or GPU.
+    """Validate a model repository with no server or GPU. DIR may be a bucket, such as s3://BUCKET/PATH.
 
     Exits 1 on any error, and 3 if DIR holds no model.
     """
+    from validator.buckets.files import refresh
     from validator.lint import lint, read_repository
     from validator.lint.findings import findings_json
 
-    settings = options.settings_from(flags)
+    settings = options.settings_from(flags | {"repository": (directory,) if is_url(directory) else ()})
+    directory = settings.repository[0] if is_url(directory) else directory
+    refresh([directory, *settings.reference_paths], settings.bucket_cache_size)
     repository = read_repository(directory, settings.model_config_name)
     findings = lint(repository, settings, triton_release)
     errors = sum(finding.is_error for finding in findings)

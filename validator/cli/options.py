@@ -37,7 +37,7 @@ repository = click.option(
     type=PATH,
     metavar="DIR",
     multiple=True,
-    help="A model repository as this process sees it; repeatable.",
+    help="A model repository as this process sees it, or s3://BUCKET/PATH; repeatable.",
 )
 timeout = click.option("--timeout", metavar="SECONDS", help="Deadline for each call to Triton.  [default: 30]")
 connection = together(triton, repository, timeout, config)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from validator.buckets.paths import shown, url_of
 from validator.history.episode import Episode, by_interest
 from validator.history.impact import callers_of
 from validator.history.usage import Load, Usage
@@ -297,7 +298,7 @@ class _Story:
         if result and result.next_step and state in ("exposed", "contained"):
             yield Command("Build a right engine", result.next_step)
         if held and state != "exposed":
-            where = ["--repository", self.key.repository] if self.key.repository else []
+            where = ["--repository", shown(self.key.repository)] if self.key.repository else []
             if record and record.action in ("cap", "fallback"):
                 purpose = "Keep the quarantine through deployments: commit this upstream"
                 yield Command(purpose, self._command("status", "--patch"))
@@ -314,7 +315,7 @@ class _Story:
         if episode.safe_size:
             cap = ["--max-batch-size", str(episode.safe_size)]
             ways = {"Cap it, so that Triton refuses larger requests": cap} if is_exposed else {}
-            if key.repository and self.callers.refusals != "none":
+            if key.repository and not url_of(key.repository) and self.callers.refusals != "none":
                 ways = {
                     "Clients send larger requests; split them, so that none is refused": ["--action", "split", *cap],
                     **ways,

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.catalog.repository import require_repositories
+from validator.catalog.repository import open_repositories
 from validator.errors import Refused, Rejected, TritonUnreachable, UsageError
 from validator.history.recorder import Recorder
 from validator.modelconfig.ensembles import ensembles_above, members_of
@@ -44,7 +44,7 @@ class ChangeResult:
 
 @contextmanager
 def by_hand(settings: Settings, offline: bool) -> Iterator["Operator"]:
-    require_repositories(settings.repository)
+    open_repositories(settings)
     require_outside("--state-dir", settings.state_dir, settings.repository)
     if offline:
         yield Operator(World(settings, None))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from validator.buckets.files import refresh
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder, versions_to_serve
 from validator.modelconfig import ModelConfig
@@ -40,6 +41,7 @@ class World:
 
 def observe(record: Quarantine, state: State, world: World) -> Change:
     key, triton = record.key, world.triton
+    refresh(key.repositories, world.settings.bucket_cache_size)
     neighbours = belonging_to(state.quarantines, key.repositories, key.triton)
     seen = Observed(
         world.mode,

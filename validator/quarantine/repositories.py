@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from validator.buckets.paths import shown, url_of
 from validator.catalog.repository import model_folder, versions_on_disk
 from validator.errors import Refused
 from validator.modelconfig import ConfigError, config_path, parse_config, read_config, read_content
@@ -45,7 +46,8 @@ class Repositories:
     def folder(self, name: str) -> Path | None:
         found = [folder for root in self._roots if (folder := model_folder([root], name))]
         if len(found) > 1:
-            raise Refused(f"{name} is in both {found[0].parent} and {found[1].parent}; remove or rename one")
+            first, second = (shown(folder.parent) for folder in found[:2])
+            raise Refused(f"{name} is in both {first} and {second}; remove or rename one")
         return found[0] if found else None
 
     def config_paths(self) -> list[Path]:
@@ -66,9 +68,11 @@ class Repositories:
             original = without_our_edit(content, recorded)
             source = Source(current, parse_config(original or b""))
         except ConfigError as error:
-            place = ConfigError(error.problem, error.line, error.column, str(path))
+            place = ConfigError(error.problem, error.line, error.column, shown(path))
             raise Refused(f"a config that does not parse is never edited: {place}") from None
         versions = versions_on_disk(folder)
+        # In a bucket we can touch nothing, and cannot tell whether the config came with its versions or later.
+        ours = [] if url_of(folder) else [folder / version for version in versions]
         return ConfigFile(
             folder,
             path,
@@ -78,8 +82,8 @@ class Repositories:
             recorded,
             versions=tuple(versions),
             changed_at=_changed_at(path),
-            versions_changed_at=min((_newest_change(folder / version) for version in versions), default=0.0),
-            touchable=all(_can_touch(folder / version) for version in versions),
+            versions_changed_at=min(map(_newest_change, ours), default=0.0),
+            touchable=len(ours) == len(versions) and all(map(_can_touch, ours)),
             variants=dict(_variants(folder)),
         )
 
@@ -114,6 +118,8 @@ class Repositories:
         return [entry for root in self._roots for entry in sorted(root.glob("*")) if os.path.isdir(entry)]  # noqa: PTH112
 
     def _why_unwritable(self, file: ConfigFile, real_paths: dict[Path, Path]) -> str:
+        if url := url_of(file.folder.parent):
+            return f"{url} is a bucket, which is never written"
         real = Path(os.path.realpath(file.path))
         if not disk.repository_holding(real, self._roots):
             return f"{file.path} is a link that leaves the repository"

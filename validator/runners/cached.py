@@ -6,6 +6,7 @@ import pickle
 import threading
 from pathlib import Path
 
+from validator.buckets.paths import shown
 from validator.errors import InferenceError, ReferenceUnusable
 from validator.results import ReferenceInfo
 from validator.runners.base import Reply
@@ -77,7 +78,7 @@ class CachedReference:
     def info(self) -> ReferenceInfo:
         if False in self._children or not self._cache.provider:
             return self._live().info
-        return ReferenceInfo(str(self._path), self._cache.provider, self._path)
+        return ReferenceInfo(shown(self._path), self._cache.provider, self._path)
 
     def infer(self, inputs: Tensors) -> Reply:
         return self._infer(inputs, rounds=False)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from validator.buckets.files import readable
+from validator.buckets.paths import shown, url_of
 from validator.errors import InferenceError, ReferenceUnusable
 from validator.results import ReferenceInfo
 from validator.runners.base import Reply
@@ -16,6 +18,7 @@ from validator.runners.onnx_source import OnnxSource
 from validator.samples.strings import as_labels
 from validator.settings import Settings
 from validator.system.child import start_python
+from validator.system.files import Stamp, stamp
 from validator.tensors import Array, Signature, Tensors
 
 
@@ -24,6 +27,8 @@ class OnnxReference:
 
     def __init__(self, path: Path, settings: Settings, rounds: bool = False) -> None:
         self._path, self._settings, self._timeout = path, settings, settings.reference_timeout
+        self._name = shown(path)
+        file, self._stamps_in_bucket = _downloaded(path) if url_of(path) else (path, {})
         self._rounding: OnnxReference | None = None
         self._source: OnnxSource | None = None
         self._provider = ""
@@ -34,7 +39,7 @@ class OnnxReference:
             descriptor = far_end.fileno()
             self._process = start_python("-m", "validator.runners.onnx_worker", str(descriptor), pass_fds=[descriptor])
         on_gpu = settings.reference_provider == "auto" and not rounds
-        self._connection.send((path.absolute(), int(settings.reference_gpu_memory) if on_gpu else None, rounds))
+        self._connection.send((file.absolute(), int(settings.reference_gpu_memory) if on_gpu else None, rounds))
 
     def __enter__(self) -> OnnxReference:
         return self
@@ -54,7 +59,11 @@ class OnnxReference:
     def source(self) -> OnnxSource:
         """Does not wait for the session, so ONNX Runtime may yet refuse the file."""
         with self._lock:
-            self._source = self._source or self._while_loading()
+            if self._source is None:
+                source: OnnxSource = self._while_loading()
+                # A download may be dropped from the cache, which is no change to the reference.
+                stamps = self._stamps_in_bucket or source.stamps
+                self._source = OnnxSource(self._path.absolute(), source.signature, stamps)
             return self._source
 
     @property
@@ -66,7 +75,7 @@ class OnnxReference:
     def info(self) -> ReferenceInfo:
         """The provider is the one that gave the last answer."""
         self._await_session()
-        return ReferenceInfo(str(self._path), self._provider, self._path)
+        return ReferenceInfo(self._name, self._provider, self._path)
 
     def infer(self, inputs: Tensors) -> Reply:
         with self._lock:
@@ -88,7 +97,7 @@ class OnnxReference:
         try:
             return self._exchange(None)
         except InferenceError as error:
-            raise self._give_up(f"ONNX Runtime cannot load {self._path}: {error}") from None
+            raise self._give_up(f"ONNX Runtime cannot load {self._name}: {error}") from None
 
     def _exchange(self, message: Tensors | None) -> Any:
         if self._failure:
@@ -98,12 +107,12 @@ class OnnxReference:
                 self._connection.send(message)
             if not self._connection.poll(self._timeout):
                 raise self._give_up(
-                    f"ONNX Runtime took over {self._timeout:g} s on {self._path}; raise `reference_timeout`"
+                    f"ONNX Runtime took over {self._timeout:g} s on {self._name}; raise `reference_timeout`"
                 )
             result, error = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
-            raise self._give_up(f"ONNX Runtime died on {self._path} with status {status}; it may lack memory") from None
+            raise self._give_up(f"ONNX Runtime died on {self._name} with status {status}; it may lack memory") from None
         if error is not None:
             raise InferenceError(" ".join(error.split())[:400])
         return result
@@ -112,6 +121,18 @@ class OnnxReference:
         self._process.kill()
         self._failure = ReferenceUnusable(reason)
         return self._failure
+
+
+def _downloaded(path: Path) -> tuple[Path, dict[Path, Stamp | None]]:
+    from validator.onnx_file import BadOnnx, weight_files
+
+    try:
+        stamps = {path: stamp(path)}
+        weights = weight_files(path)
+        stamps |= {each: stamp(each) for each in weights}
+        return readable(path, weights), stamps
+    except BadOnnx as error:
+        raise ReferenceUnusable(str(error)) from None
 
 
 def _is_text(values: object) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from validator.buckets.files import behind, refresh
+from validator.buckets.paths import shown
 from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
 from validator.errors import ReferenceUnusable, TritonError
 from validator.results import ReferenceInfo
@@ -20,18 +22,18 @@ from validator.triton.server import TritonServer
 class _Unusable:
     """Fails on first use like any other bad reference, so that the batch check still runs and says why."""
 
-    reason: str
+    error: ReferenceUnusable
 
     @property
     def info(self) -> ReferenceInfo:
-        raise ReferenceUnusable(self.reason)
+        raise self.error
 
     @property
     def signature(self) -> Signature:
-        raise ReferenceUnusable(self.reason)
+        raise self.error
 
     def infer(self, inputs: Tensors) -> Reply:
-        raise ReferenceUnusable(self.reason)
+        raise self.error
 
 
 @contextmanager
@@ -41,15 +43,20 @@ def open_reference(
     with ExitStack() as stack:
         try:
             reference = _open(stack, server, settings, name, version, cache or AnswerCache())
-        except (ReferenceUnusable, TritonError) as error:
-            reference = _Unusable(str(error))
+        except ReferenceUnusable as error:
+            reference = _Unusable(error)
+        except TritonError as error:
+            reference = _Unusable(ReferenceUnusable(str(error)))
         yield reference
 
 
 def _open(
     stack: ExitStack, server: TritonServer, settings: Settings, name: str, version: str, cache: AnswerCache
 ) -> Reference | None:
-    named, path = settings.for_model(name).reference, reference_file(settings, name, version)
+    named = settings.for_model(name).reference
+    # What we last saw of a bucket may lack a reference, or hold an older engine's.
+    refresh(behind([*settings.repository, *([named.path] if named and named.path else [])]), settings.bucket_cache_size)
+    path = reference_file(settings, name, version)
     file = stack.enter_context(closing(CachedReference(path, settings, cache))) if path else None
     if named and named.model:
         host = server
@@ -65,5 +72,5 @@ def _open(
     ):
         return ShadowReference(server, shadow, path, file)
     if path and not os.access(path, os.R_OK):
-        raise ReferenceUnusable(f"{path} is missing or cannot be read; correct `reference`, or mount it")
+        raise ReferenceUnusable(f"{shown(path)} is missing or cannot be read; correct `reference`, or mount it")
     return file

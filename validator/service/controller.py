@@ -2,12 +2,13 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
+from validator.buckets.files import refresh
+from validator.buckets.paths import is_writable, shown
 from validator.catalog.served import ServedModel
 from validator.errors import OtherEngine, StateBusy, StorageError, TritonUnreachable, ValidatorError
 from validator.history.recorder import Recorder
@@ -60,7 +61,7 @@ class QuarantineController:
                 require_container(settings)
         except ValidatorError as error:
             problems.append(str(error))
-        unwritable = [str(root) for root in settings.repository if not os.access(root, os.W_OK)]
+        unwritable = [shown(root) for root in settings.repository if not is_writable(root)]
         if not settings.dry_run and settings.edit_files and (unwritable or not settings.repository):
             why = f"{unwritable[0]} is read-only" if unwritable else "no --repository is given"
             problems.append(f"{why}, so a model can be capped only if Triton runs in explicit mode")
@@ -92,7 +93,7 @@ class QuarantineController:
         if self._wants_private_copy(model, verdicts):
             with self._guarded(name), self._locked(self._settings.load_timeout) as locked:
                 if record := self._own_view(name):
-                    self._response(name, locked, self._world(name)).to_new_engine(record, check_copy)
+                    self._response(name, locked, self._world_to_change(name)).to_new_engine(record, check_copy)
             model.copies_tried.update(result.engine_sha256 for result in verdicts)
             self._refresh(name)
 
@@ -170,7 +171,7 @@ class QuarantineController:
             if any(result.verdict.faulty for result in verdicts) and not self.findings.current(name):
                 return  # It was forgotten while we waited for the lock.
             is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
-            world = self._world(name, trial_over and not is_proven)
+            world = self._world_to_change(name, trial_over and not is_proven)
             self._watch_for_polling(name, world)
             response = self._response(name, locked, world)
             response.to_verdicts(self._own_view(name), verdicts, model.was_faulty, trial_over)
@@ -189,6 +190,7 @@ class QuarantineController:
         with suppress(StateBusy), self._locked(wait=0) as locked:
             model.fingerprint, model.next_try = summary, model.next_try if model.unanswered else math.inf
             try:
+                world = self._world_to_change(name)
                 self._end_if_replaced_by_ensemble(name, locked, world)
                 record = self._to_reconcile(name, world)
                 if record and (reconciled := reconcile(record, locked, world)).requeue_after is not None:
@@ -258,6 +260,11 @@ class QuarantineController:
         may_be_new = about_engine and not (model.trial_has_expired or trial_failed)
         triton = TritonControl(self._server, self._settings)
         return World(self._settings, triton, self._loads.replaced(), may_be_new, self._seen_polling)
+
+    def _world_to_change(self, name: str, trial_failed: bool = False) -> World:
+        """A load would deploy a plan that was uploaded a moment ago."""
+        refresh(self._settings.repository, self._settings.bucket_cache_size)
+        return self._world(name, trial_failed)
 
     def _own_view(self, name: str) -> Quarantine | None:
         """The stored record, but with how our own Triton was last seen."""

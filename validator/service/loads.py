@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from validator.buckets.files import behind
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder
 from validator.catalog.served import ServedModel, discover
@@ -20,6 +21,7 @@ from validator.modelconfig.ensembles import ensembles_above, members_of
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.splitting import own_name
 from validator.results import ModelResult
+from validator.service.buckets import BucketWatch
 from validator.settings import Settings
 from validator.system.files import Stamp, stamp
 from validator.triton.server import IndexEntry, Statistics, TritonServer
@@ -73,6 +75,7 @@ def stamps_of(settings: Settings, model: ServedModel) -> Stamps:
 class LoadTracker:
     def __init__(self, server: TritonServer, settings: Settings) -> None:
         self._server, self._settings = server, settings
+        self._buckets = BucketWatch(settings)
         self._loads = itertools.count()
         self._entries: dict[str, set[IndexEntry]] = {}
         self._reloaded: set[Key] = set()
@@ -96,6 +99,7 @@ class LoadTracker:
         self.counters = {key: counters for key, counters in self.counters.items() if key in ready}
         changed = {name for name in {*entries, *self._entries} if entries.get(name) != self._entries.get(name)}
         changed |= {name for name, _ in self._reloaded | self._doubted}
+        self._buckets.follow(at_once=bool(changed))
         names = changed | self._next_revisits(sorted({entry.name for entry in index}))
         self._describe(names, [entry for entry in index if entry.name in names])
         self._follow_ensembles(changed, {name for name, _ in ready}, names)
@@ -212,7 +216,9 @@ class LoadTracker:
     def _new_engine(self, model: ServedModel, known: Engine | None) -> Engine:
         counters = self.counters.get((model.name, model.version))
         counts = counters.executions_by_size if counters else {}
-        engine = Engine(model, next(self._loads), stamps_of(self._settings, model), first_executions=counts)
+        # While a bucket cannot be read, a new load may be any engine.
+        stamps = {} if behind(self._settings.repository) else stamps_of(self._settings, model)
+        engine = Engine(model, next(self._loads), stamps, first_executions=counts)
         if known is None or known.stamps != engine.stamps:
             return engine
         configs = known.model.config, model.config
@@ -222,7 +228,7 @@ class LoadTracker:
 
     def _restamped(self, engine: Engine) -> Engine:
         stamps = stamps_of(self._settings, engine.model)
-        if stamps == engine.stamps:
+        if stamps == engine.stamps or behind(self._settings.repository):
             return engine
         counters = self.counters.get(engine.key)
         if not (engine.stamps and counters and counters.executions_by_size):

@@ -130,7 +130,8 @@ class ModelCheck:
             engine = replace(engine, disowned=True, sha256=earlier)
         if engine.is_on_disk(self._settings):
             return replace(result, engine_sha256=engine.sha256 or result.engine_sha256)
-        reason = f"{result.reason}; the plan on disk is not the one that Triton serves"
+        is_known = engine.stamps or engine.disowned
+        reason = result.reason + ("; the plan on disk is not the one that Triton serves" if is_known else "")
         return replace(result, reason=reason, engine_sha256=engine.sha256, engine_path=None)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:

@@ -2,7 +2,7 @@
 
 import logging
 
-from validator.catalog.repository import require_repositories
+from validator.catalog.repository import open_repositories
 from validator.service.evidence import prepare_evidence_folder
 from validator.service.http.listener import listening
 from validator.service.http.routes import Routes
@@ -19,7 +19,7 @@ _GATE_TIMEOUT_SECONDS = 5.0
 
 def serve(settings: Settings, stop: Stop) -> None:
     """Runs until `stop` raises."""
-    require_repositories(settings.repository)
+    open_repositories(settings)
     prepare_evidence_folder(settings)
     hasty = settings.model_copy(update={"timeout": min(settings.timeout, _GATE_TIMEOUT_SECONDS)})
     with TritonServer(settings) as server, TritonServer(hasty) as gate_server:

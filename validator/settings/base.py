@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
+from validator.buckets.paths import is_url
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -13,8 +15,14 @@ class Section(BaseModel):
 
 
 def _beside_settings_file(path: Path, info: ValidationInfo) -> Path:
+    if is_url(path):
+        raise ValueError("only `repository` and `reference` can be in a bucket; give a local path")
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     return folder / path.expanduser()
+
+
+def _or_in_bucket(path: Path, info: ValidationInfo) -> Path:
+    return path if is_url(path) else _beside_settings_file(path, info)
 
 
 def _lower(value: Any) -> Any:
@@ -35,4 +43,5 @@ def _host_and_port(address: str) -> str:
 AnyCase = BeforeValidator(_lower)
 OneOrMany = BeforeValidator(_one_or_many)
 SettingsPath = Annotated[Path, AfterValidator(_beside_settings_file)]
+PathOrUrl = Annotated[Path, AfterValidator(_or_in_bucket)]
 Address = Annotated[str, AfterValidator(_host_and_port)]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
 
 from validator.results import AgreementKind
-from validator.settings.base import Address, AnyCase, OneOrMany, Section, SettingsPath
+from validator.settings.base import Address, AnyCase, OneOrMany, PathOrUrl, Section, SettingsPath
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
 
@@ -15,7 +15,7 @@ Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
 class ReferenceSettings(Section):
     """An ONNX file, or a model that this or another Triton serves."""
 
-    path: SettingsPath | None = None
+    path: PathOrUrl | None = None
     model: str | None = None
     version: str | None = None
     triton: Address | None = None

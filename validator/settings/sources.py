@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from validator.buckets.paths import is_url
 from validator.errors import UsageError
 from validator.settings.model import ModelSettings
 from validator.settings.schema import Settings
@@ -54,7 +55,7 @@ def _from_working_directory(key: str, value: Any) -> Any:
     if field is None or Path not in _types_within(field.annotation):
         return value
     if isinstance(value, str | Path):
-        return Path(value).expanduser().absolute()
+        return value if is_url(value) else Path(value).expanduser().absolute()
     return [_from_working_directory(key, item) for item in value]
 
 

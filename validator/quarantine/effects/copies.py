@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
+from validator.buckets.files import readable
 from validator.catalog.engine_files import engine_files
 from validator.errors import InferenceError, OtherEngine, Rejected, TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
@@ -37,7 +38,9 @@ def private_copy(
 ) -> Iterator[str]:
     """Yields a new name each time: given new bytes under a name and config that it has, Triton keeps the old."""
     name, folder, record = _PREFIX + uuid.uuid4().hex[:12], change.seen.files[model].folder, change.record
-    files = {str(file.relative_to(folder)): file.read_bytes() for file in engine_files(folder, config, version)}
+    files = {
+        str(file.relative_to(folder)): readable(file).read_bytes() for file in engine_files(folder, config, version)
+    }
     if not files:
         raise Rejected(f"version {version} of {model} has no engine on disk")
     locked.put(locked.saved(record).with_applied(private_copy=name))

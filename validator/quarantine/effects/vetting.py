@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from validator.buckets.files import readable
 from validator.catalog.engine_files import engine_files
 from validator.engines import describe_plan, why_no_tensorrt
 from validator.errors import InferenceError, Refused, TritonError, TritonUnreachable, ValidatorError
@@ -116,7 +117,7 @@ def _unfit_profiles(change: Change, config: ModelConfig, limit: int) -> tuple[st
         return None
     listed, unfit, unbatched = profiles_of(config) or ["0"], set(), _without_batch_axis(config)
     try:
-        for facts in (describe_plan(plan) for files in plans for plan in files):
+        for facts in (describe_plan(readable(plan)) for files in plans for plan in files):
             batched = [spec.name for spec in facts.inputs if not spec.is_shape_tensor and spec.name not in unbatched]
             for name in listed:
                 profile = facts.profiles[int(name)]

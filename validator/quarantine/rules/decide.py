@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from validator.buckets.paths import shown, url_of
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules.actions import SOON, Action, Done
 from validator.quarantine.rules.change import Change, hashes_of
@@ -132,10 +133,10 @@ def _unloading(change: Change, now: float) -> Iterator[Action | Done]:
         yield pending(change, "It is being unloaded.", requeue_after=2)
     if mode != "explicit" and change.file:
         forbidden = "" if change.settings.edit_files else "`edit_files` is false"
-        if problem := forbidden or change.unseen_ensemble:
-            yield do.Reject(
-                model, f"{problem}; move {change.file.folder} and its ensembles out of the repository yourself"
-            )
+        bucket = url_of(change.file.folder) and "a bucket is never written"
+        if problem := bucket or forbidden or change.unseen_ensemble:
+            advice = f"move {shown(change.file.folder)} and its ensembles out of the repository yourself"
+            yield do.Reject(model, f"{problem}; {advice}")
         yield do.MoveFolders(model)
     if mode != "offline" and not change.served:
         yield Done(Status("served", "", record.status.ensembles))

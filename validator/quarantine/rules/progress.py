@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from validator.buckets.paths import url_of
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.splitting import engine_behind
 from validator.quarantine.rules.actions import SOON, Action, Done, Reject, Restart
@@ -102,9 +103,11 @@ def _instructions(change: Change) -> str:
             "batches above that, and turn response_cache off"
         )
     elif not change.record.measure:
-        what = "Make the files writable and release again"
+        how = "Upload the configs without our edit" if url_of(change.file.folder) else "Make the files writable"
+        what = f"{how} and release again"
     elif change.patches():
-        what = "Apply the patch that `triton-validator status --patch` prints"
+        upload = " to a copy and upload it" if url_of(change.file.folder) else ""
+        what = f"Apply the patch that `triton-validator status --patch` prints{upload}"
     else:
         what = "Deploy that version, or take it off the disk"
     return f"Nothing was written: {change.obstacle}. {what}, then restart Triton unless it polls."

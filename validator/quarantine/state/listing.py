@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from validator.buckets.paths import shown
 from validator.quarantine.state.patch import patch_of
 from validator.quarantine.state.record import Finding, Quarantine, State
 from validator.quarantine.state.status import belonging_to, how_to_end_reverts, status_of
@@ -58,7 +59,7 @@ def _entry(record: Quarantine) -> dict[str, Any]:
         "since": timestamp(desired.since),
         "by_hand": desired.by_hand,
         "forced": desired.phase == "forced",
-        "repository": record.key.repository or None,
+        "repository": shown(record.key.repository) or None,
         "triton": record.key.triton,
         "ensembles": list(record.status.ensembles),
         "engines_sha256": list(desired.engines),
@@ -72,7 +73,7 @@ def _finding_entry(finding: Finding) -> dict[str, Any]:
         "since": timestamp(finding.since),
         "pending": finding.pending,
         "detail": finding.note,
-        "repository": finding.key.repository or None,
+        "repository": shown(finding.key.repository) or None,
         "triton": finding.key.triton,
     }
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from validator.buckets.paths import identity_of, shown
 from validator.results import ModelResult
 
 FORMAT = 1
@@ -57,11 +58,11 @@ class Key:
 
     @property
     def place(self) -> str:
-        return self.repository or self.triton
+        return shown(self.repository) or self.triton
 
     @property
     def identity(self) -> tuple[str, str]:
-        return (os.path.realpath(self.repository) if self.repository else self.triton), self.model
+        return (identity_of(self.repository) if self.repository else self.triton), self.model
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """How a quarantine stands, for people, metrics and scripts."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from validator.buckets.paths import identity_of
 from validator.quarantine.state.record import Finding, Quarantine
 from validator.results import ModelResult
 
@@ -53,7 +53,7 @@ def how_to_end_reverts(status: QuarantineStatus) -> str:
 
 def belonging_to(entries: Iterable[_Keyed], repositories: Sequence[Path | str], triton: str | None) -> list[_Keyed]:
     """A state folder may serve several Tritons. An entry is ours by its repository, or else by its address."""
-    roots = {os.path.realpath(repository) for repository in repositories}
+    roots = set(map(identity_of, repositories))
     return [
         entry
         for entry in entries

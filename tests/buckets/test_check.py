@@ -1,0 +1,111 @@
+"""`check` and `lint` on a real Triton and a real S3 server. The engines and their faults are simulated."""
+
+import json
+
+import onnx
+import pytest
+
+from tests.quarantine.rig import FAULTY, HEALTHY, command
+from tests.support import run_cli
+from validator.demo.faults import Fault
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import toy_config, toy_onnx, write_model
+from validator.system.files import file_sha256
+
+WRONG = StandIn(toy_onnx(), faults=(Fault("scale", 0.25, from_size=1),))
+
+
+def check(triton, *arguments):
+    done = run_cli("check", "--triton", triton.address, "--json", "-", *arguments)
+    return done, {model["name"]: model for model in json.loads(done.stdout)["models"]}
+
+
+def test_check_finds_a_wrong_engine_by_the_source_in_the_bucket(bucket, repository, start_triton):
+    write_model(repository, "upscaler", WRONG)
+    source = repository / "upscaler/1/model.onnx"
+    onnx.save(onnx.load(source), source, save_as_external_data=True, location="the weights #1.data")
+    write_model(repository, "segmenter", FAULTY, reference=False)
+    bucket.upload()
+    triton = start_triton(repository=bucket.for_triton)
+
+    done, models = check(triton, "--repository", bucket.url)
+
+    assert (done.returncode, models["upscaler"]["verdict"]) == (1, "wrong"), done.stderr
+    assert models["upscaler"]["engine_sha256"] == file_sha256(repository / "upscaler/1/model.plan")
+    assert models["upscaler"]["engine_path"] == f"{bucket.url}/upscaler/1/model.plan"
+    assert f"Reference: {bucket.url}/upscaler/1/model.onnx" in " ".join(done.stderr.split())
+    assert f"--repository {bucket.url} segmenter" in " ".join(done.stderr.split())
+    assert "trees" not in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_a_reference_may_lie_in_a_bucket_while_the_repository_does_not(bucket, repository, start_triton, tmp_path):
+    write_model(repository, "m", WRONG, reference=False)
+    write_model(repository, "other", HEALTHY)
+    bucket.put("sources/m.onnx", WRONG.onnx)
+    (tmp_path / "settings.yaml").write_text(f"models: {{m: {{reference: '{bucket.url}/sources/m.onnx'}}}}")
+    triton = start_triton()
+
+    _, models = check(triton, "--repository", repository, "--config", tmp_path / "settings.yaml")
+    assert (models["m"]["verdict"], models["other"]["verdict"]) == ("wrong", "healthy")
+
+    bucket.delete("sources/m.onnx")
+    done, models = check(triton, "--repository", repository, "--config", tmp_path / "settings.yaml")
+    assert (done.returncode, models["m"]["verdict"], models["other"]["verdict"]) == (3, "inconclusive", "healthy")
+    assert f"{bucket.url}/sources holds nothing" in models["m"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_source_too_large_for_the_cache_is_no_pass(bucket, repository, start_triton, monkeypatch):
+    write_model(repository, "m", WRONG)
+    bucket.upload()
+    monkeypatch.setenv("TRITON_VALIDATOR_BUCKET_CACHE_SIZE", "10KB")
+
+    done, models = check(start_triton(repository=bucket.for_triton), "--repository", bucket.url)
+
+    assert (done.returncode, models["m"]["verdict"]) == (3, "inconclusive")
+    assert "`bucket_cache_size` is 10,000; raise that" in models["m"]["reason"]
+
+
+def test_lint_says_of_a_bucket_what_it_says_of_the_same_folder(bucket, repository):
+    write_model(repository, "sound", HEALTHY)
+    write_model(repository, "narrow", HEALTHY, toy_config().replace("[64]", "[32]"))
+    write_model(repository, "unparsable", HEALTHY, "max_batch_size: eight")
+    write_model(repository, "served", HEALTHY, toy_config(platform="onnxruntime_onnx").replace('"x"', '"z"'))
+    write_model(repository, "pointer", HEALTHY)
+    (repository / "pointer/1/model.plan").write_text("version https://git-lfs.github.com/spec/v1\n")
+    bucket.upload()
+
+    code, output = command("lint", bucket.url)
+
+    assert (code, output.replace(bucket.url, str(repository))) == command("lint", repository)
+    assert code == 1
+    assert {line.split(":")[0] for line in output.splitlines()[:-1]} == {"narrow", "unparsable", "served", "pointer"}
+
+
+@pytest.mark.parametrize("verb", ["check", "serve", "lint"])
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("AWS_SECRET_ACCESS_KEY=mistyped", "403 SignatureDoesNotMatch; check the credentials"),
+        ("AWS_ACCESS_KEY_ID=lister AWS_SECRET_ACCESS_KEY=lister-secret", "403 AccessDenied; check the credentials"),
+        ("another prefix", "holds nothing; give the prefix"),
+        ("cut", "check the address"),
+    ],
+)
+def test_a_bucket_that_cannot_be_read_stops_the_command(bucket, relay, repository, monkeypatch, verb, trouble, said):
+    write_model(repository, "m", WRONG)
+    bucket.upload()
+    relay.is_cut = trouble == "cut"
+    for pair in (word.split("=") for word in trouble.split() if "=" in word):
+        monkeypatch.setenv(*pair)
+    url = bucket.url + "-2" * (trouble == "another prefix")
+    flags = ["--triton", f"127.0.0.1:{relay.port}", *["--listen", "127.0.0.1:0"] * (verb == "serve"), "--repository"]
+
+    code, output = command(verb, *flags * (verb != "lint"), url)
+
+    assert code == 3
+    assert url in output
+    assert said in output
+    assert len(output) < 500
+    assert "mistyped" not in output

@@ -1,0 +1,220 @@
+"""`serve` and the commands that act, on a real Triton and a real S3 server. The engines are simulated."""
+
+import subprocess
+
+import pytest
+
+from tests.quarantine.rig import (
+    FAULTY,
+    HEALTHY,
+    LOAD_ALL,
+    SteppedSidecar,
+    command,
+    is_right,
+    losing_no_request,
+    served,
+    write_ensemble,
+)
+from tests.service.rig import EAGER, Sidecar
+from tests.support import connect, wait_until
+from validator.catalog.repository import open_repositories
+from validator.demo.faults import Fault
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import toy_onnx, write_model
+from validator.results import Verdict
+from validator.settings import Settings
+from validator.system.files import file_sha256
+
+pytestmark = pytest.mark.slow
+
+WRONG = StandIn(toy_onnx(), faults=(Fault("scale", 0.25, from_size=1),))
+RETRAINED = StandIn(toy_onnx(seed=1))
+
+
+@pytest.fixture
+def stepped(bucket, tmp_path):
+    def start(triton, **more):
+        settings = Settings(triton=triton.address, repository=bucket.url, state_dir=tmp_path / "state", **more)
+        open_repositories(settings)
+        return SteppedSidecar(settings)
+
+    return start
+
+
+def status(tmp_path, *arguments):
+    return command("status", "--state-dir", tmp_path / "state", *arguments)[1]
+
+
+def test_serve_finds_a_wrong_engine_and_caps_a_batch_fault_by_override(bucket, repository, start_triton, tmp_path):
+    write_model(repository, "upscaler", WRONG)
+    write_model(repository, "m", FAULTY)
+    write_ensemble(repository, "outer", "m")
+    bucket.upload()
+    before, triton = bucket.listing(), start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve:
+        with losing_no_request(triton, "m", "outer"):
+            serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
+        assert serve.wait_for_verdict("upscaler", "wrong")["reference"] == f"{bucket.url}/upscaler/1/model.onnx"
+        assert served(server, "m", "outer", "upscaler") == [1, 1, 8]
+        assert f"since {bucket.url} is a bucket, which is never written" in status(tmp_path, "--repository", bucket.url)
+        assert [s.labels["remedy"] for s in serve.samples() if s.labels.get("remedy")] == ["cap", "cap"]
+
+        triton.restart()
+        serve.wait_for(lambda: serve.metric("quarantine_reverts_total", model="m") and served(server, "m") == [1])
+        assert bucket.listing() == before
+
+        write_model(repository, "m", RETRAINED)
+        bucket.upload("m/**/*")
+        server.load("m")
+        healed = serve.wait_for_verdict("m", "healthy")
+        assert healed["engine_sha256"] == file_sha256(repository / "m/1/model.plan")
+        serve.wait_for(lambda: served(server, "m", "outer") == [8, 8])
+        assert is_right(triton, "outer", 8)
+
+
+def test_under_polling_it_alerts_with_a_patch_that_caps_once_uploaded(bucket, repository, start_triton, tmp_path):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    triton = start_triton("poll", repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve:
+        serve.wait_for(lambda: "prints to a copy and upload it" in status(tmp_path))
+        serve.wait_for(lambda: serve.metric("quarantine_pending", model="m") == 1)
+        assert (served(server, "m"), serve.metric("contained", model="m")) == ([8], 0)
+        assert [s.labels["remedy"] for s in serve.samples() if s.labels.get("remedy")] == ["patch"]
+
+        subprocess.run(["git", "apply"], input=status(tmp_path, "--patch"), text=True, cwd=repository, check=True)
+        bucket.upload("m/config.pbtxt")
+        serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
+        assert served(server, "m") == [1]
+
+
+def test_nothing_passes_while_the_bucket_is_lost(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "m", HEALTHY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url, **EAGER) as serve:
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        relay.is_cut = True
+        gate = serve.json("/gate")
+        assert (gate["passed"], gate["decided"]) == (False, False)
+        assert f"cannot read {bucket.url}" in gate["reason"]
+
+        write_model(repository, "m", WRONG)
+        bucket.upload()
+        server.load("m")
+        unknown = serve.wait_for(lambda: (r := serve.result("m")) and r["engine_sha256"] is None and r)
+        assert unknown["verdict"] == "inconclusive"
+        assert f"cannot read {bucket.url}" in unknown["reason"]
+
+        relay.is_cut = False
+        serve.wait_for(lambda: serve.result("m").get("engine_sha256") == file_sha256(repository / "m/1/model.plan"))
+        serve.wait_for_verdict("m", "wrong")
+
+
+def test_a_cap_waits_for_the_bucket_and_says_so(bucket, relay, repository, start_triton, stepped):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    sidecar = stepped(start_triton("explicit", LOAD_ALL, repository=bucket.for_triton))
+    sidecar.look()
+    sidecar.loads.identify("m")
+    relay.is_cut = True
+
+    assert sidecar.check().verdict is Verdict.BATCH_DIVERGENT
+    assert served(sidecar.server, "m") == [8]
+    assert sidecar.statuses()["m"].pending
+    assert f"cannot read {bucket.url}" in sidecar.statuses()["m"].detail
+
+    relay.is_cut = False
+    wait_until(lambda: sidecar.look() is not None and served(sidecar.server, "m") == [1])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_cap_does_not_deploy_what_was_uploaded_a_moment_ago(bucket, repository, start_triton, stepped, version):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    sidecar = stepped(start_triton("explicit", LOAD_ALL, repository=bucket.for_triton), dry_run=False)
+    sidecar.look()
+    sidecar.loads.identify("m")
+    write_model(repository, "m", RETRAINED, version=version, reference=False)
+    bucket.upload(f"m/{version}/*")
+
+    sidecar.check()
+
+    if version == 1:
+        assert served(sidecar.server, "m") == [8]
+        assert "serves another engine as m" in sidecar.statuses()["m"].detail
+    else:
+        assert served(sidecar.server, "m") == [1]
+        assert [entry.version for entry in sidecar.server.index() if entry.ready] == ["1"]
+
+
+def test_a_source_uploaded_ahead_of_its_engine_is_no_fault(bucket, repository, start_triton, stepped):
+    write_model(repository, "m", HEALTHY)
+    bucket.upload()
+    sidecar = stepped(start_triton(repository=bucket.for_triton))
+    sidecar.look()
+    bucket.put("m/1/model.onnx", RETRAINED.onnx)
+    open_repositories(sidecar.settings)
+
+    result = sidecar.check()
+
+    assert not result.verdict.faulty
+    assert "Its ONNX source changed after the engine was loaded" in result.reason
+
+
+def test_repeat_checks_download_nothing_again(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "a", HEALTHY)
+    write_model(repository, "b", RETRAINED)
+    bucket.upload()
+    triton, room_for_one = start_triton(repository=bucket.for_triton), len(HEALTHY.onnx) + 100
+
+    with Sidecar(
+        triton.address, tmp_path, "--repository", bucket.url, bucket_cache_size=room_for_one, **EAGER
+    ) as serve:
+        for name in "ab":
+            serve.wait_for_checks(name, 3)
+        downloads = relay.reads_of("model.onnx")
+        for name in "ab":
+            serve.wait_for_checks(name, 3)
+            assert serve.result(name)["reference"]
+
+    assert (relay.reads_of("model.plan"), relay.reads_of("model.onnx")) == (2, downloads)
+    assert len(list((tmp_path / "state/buckets/cache").rglob("*.onnx"))) == 1
+
+
+@pytest.mark.parametrize("action", ["cap", "fallback", "unload"])
+def test_by_hand_in_explicit_mode(bucket, repository, start_triton, action):
+    write_model(repository, "m", FAULTY)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server:
+        code, output = command(
+            "quarantine", "m", "--action", action, "--triton", triton.address, "--repository", bucket.url
+        )
+        assert code == 0, output
+        if action == "unload":
+            wait_until(lambda: not any(entry.ready for entry in server.index()))
+        else:
+            assert served(server, "m") == [1] if action == "cap" else is_right(triton, "m", 8)
+
+        code, output = command("release", "m", "--force", "--triton", triton.address)
+        assert (code, served(server, "m")) == (0, [8]), output
+        assert not is_right(triton, "m", 8)
+
+
+@pytest.mark.parametrize("how", ["--offline", "--action split", "--action unload"])
+def test_what_needs_a_write_is_refused(bucket, repository, start_triton, how):
+    write_model(repository, "m", FAULTY)
+    bucket.upload()
+    triton = start_triton("poll", repository=bucket.for_triton)
+    flags = "--triton", triton.address, "--repository", bucket.url, "--control-mode", "poll"
+
+    code, output = command("quarantine", "m", *how.split(), *flags)
+
+    assert code == 1
+    assert "never written" in output
+    assert "trees" not in output

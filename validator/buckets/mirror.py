@@ -1,0 +1,171 @@
+"""One prefix of a bucket as a local tree. A file changes only when its object does, so stamps work as on a disk."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from validator.buckets.cache import make_room
+from validator.buckets.client import Bucket, Version
+from validator.buckets.layout import Layout, is_text, layout_of
+from validator.buckets.paths import shown
+from validator.errors import BucketError
+from validator.system.files import stamp, write_whole
+
+
+class _Entry(NamedTuple):
+    version: Version
+    sha256: str | None = None
+
+
+class Mirror:
+    """Threads and processes may share its folders."""
+
+    def __init__(self, tree: Path) -> None:
+        self._tree, self._url, self._home = tree, shown(tree), tree.parents[1]
+        self._listing, self._cache = self._home / "listings" / tree.name, self._home / "cache"
+        self.cache_size = 0
+        self.is_behind = False
+        """The last refresh failed, so the tree may not be what Triton sees."""
+
+    @cached_property
+    def _bucket(self) -> Bucket:
+        return Bucket(self._url)
+
+    def refresh(self) -> None:
+        try:
+            bucket = self._bucket
+            with self._locked("trees") as scratch:
+                self._follow(layout_of(self._url, bucket.objects()), scratch)
+        except BaseException:
+            self.is_behind = True
+            raise
+        self.is_behind = False
+
+    def sha256(self, path: Path) -> str:
+        """The object is read once, and not kept."""
+        key, entry = self._key(path), self._entry(path)
+        if entry.sha256:
+            return entry.sha256
+        digest = hashlib.sha256()
+        for block in self._bucket.read(key, entry.version):
+            digest.update(block)
+        with self._locked("trees"):
+            if (entries := self._entries()).get(key) == entry:
+                self._save(entries | {key: _Entry(entry.version, digest.hexdigest())})
+        return digest.hexdigest()
+
+    def fetch(self, paths: Sequence[Path]) -> list[Path]:
+        """Real copies, which lie to each other as `paths` do. Each has its placeholder's mtime, to show its version."""
+        with self._locked("trees"):
+            wanted = [(self._key(path), self._entry(path).version, path.stat().st_mtime_ns) for path in paths]
+        copies = [self._cache / self._tree.name / key for key, _, _ in wanted]
+        sizes = {copy: version.size for copy, (_, version, _) in zip(copies, wanted, strict=True)}
+        with self._locked("cache") as scratch:
+            make_room(self._cache, self.cache_size, sizes, shown(paths[0]))
+            for copy, (key, version, mtime) in zip(copies, wanted, strict=True):
+                if not ((found := stamp(copy)) and (found.size, found.modified_ns) == (version.size, mtime)):
+                    _clear_the_way(copy, self._cache)
+                    _put(copy, self._bucket.read(key, version), version.size, scratch)
+                os.utime(copy, ns=(mtime, mtime))
+        return copies
+
+    def _follow(self, layout: Layout, scratch: Path) -> None:
+        def is_kept(key: str, version: Version) -> bool:
+            found = stamp(self._tree / key)
+            return bool(key in known and known[key].version == version and found and found.size == version.size)
+
+        def bring(key: str) -> None:
+            version = layout.files[key]
+            blocks = self._bucket.read(key, version) if version.size and is_text(key, version.size) else ()
+            _put(self._tree / key, blocks, version.size, scratch)
+
+        known = self._entries()
+        for path in list(self._tree.rglob("*")):
+            if self._key(path) not in (layout.folders if path.is_dir() else layout.files):
+                _remove(path)
+        for folder in ("", *layout.folders):
+            (self._tree / folder).mkdir(parents=True, exist_ok=True)
+        kept = {key: known[key] for key, version in layout.files.items() if is_kept(key, version)}
+        if kept != known:  # Or after a failure below, new bytes could pass for the old version.
+            self._save(kept)
+        if new := layout.files.keys() - kept.keys():
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(bring, new))
+            self._save(kept | {key: _Entry(layout.files[key]) for key in new})
+
+    def _key(self, path: Path) -> str:
+        return os.path.relpath(path, self._tree)
+
+    def _entry(self, path: Path) -> _Entry:
+        if (entry := self._entries().get(self._key(path))) is None:
+            raise BucketError(f"{shown(path)} is not in the bucket")
+        return entry
+
+    def _entries(self) -> dict[str, _Entry]:
+        """It is only a cache, so one that cannot be read is made again."""
+        try:
+            return {key: _Entry(Version(*v), sha256) for key, (v, sha256) in json.loads(self._listing.read_bytes())}
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _save(self, entries: dict[str, _Entry]) -> None:
+        self._listing.parent.mkdir(exist_ok=True)
+        write_whole(self._listing, json.dumps(list(entries.items())).encode())
+
+    @contextmanager
+    def _locked(self, part: str) -> Iterator[Path]:
+        """Yields a folder for unfinished files, and clears away what a crash left in it."""
+        try:
+            self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with (self._home / f"{part}.lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (scratch := self._home / f"{part}.unfinished").mkdir(exist_ok=True)
+                try:
+                    yield scratch
+                finally:
+                    shutil.rmtree(scratch)
+                    self._hand_over()
+        except OSError as error:
+            raise BucketError(
+                f"cannot keep the files of {self._url} in {self._home}: {error.strerror}; "
+                "set `state_dir` to a writable folder with room"
+            ) from None
+
+    def _hand_over(self) -> None:
+        """What root makes in the sidecar's state folder, the sidecar must still be able to replace."""
+        owner = self._home.parent.stat()
+        if os.geteuid() == 0 != owner.st_uid:
+            for path in (self._home, *self._home.rglob("*")):
+                if path.exists() and path.lstat().st_uid == 0:
+                    os.lchown(path, owner.st_uid, owner.st_gid)
+
+
+def _put(path: Path, blocks: Iterable[bytes], size: int, scratch: Path) -> None:
+    """With no blocks the file is sparse, and takes no room."""
+    with (unfinished := scratch / uuid.uuid4().hex).open("wb") as file:
+        file.writelines(blocks)
+        file.truncate(size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished.replace(path)
+
+
+def _clear_the_way(copy: Path, cache: Path) -> None:
+    """Of the old version, and of a model.onnx that has since become a folder."""
+    for path in (copy, *(parent for parent in copy.parents if parent.is_relative_to(cache) and parent.is_file())):
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
