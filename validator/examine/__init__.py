@@ -102,9 +102,8 @@ def examine(
         result = _mind_reference(result, problem, model, settings.require_reference)
     except InferenceError as error:
         gone = "unknown model" in str(error) or "not at ready state" in str(error)
-        advice = (
-            "it was unloaded meanwhile" if gone else "if our inputs are the cause, give `shapes`, `inputs` or `samples`"
-        )
+        remedy = "correct the `samples`" if model.samples else "give `shapes`, `inputs` or `samples`"
+        advice = "it was unloaded meanwhile" if gone else f"if our inputs are the cause, {remedy}"
         result = replace(result, reason=f"requests failed: {error}; {advice}", errored=True).leaving("all batch sizes")
     except SampleError as error:
         result = replace(result, reason=str(error), errored=True).leaving("all batch sizes")

@@ -47,4 +47,4 @@ class Outliers:
             return None
         layout = self._layouts.get(alone.row.sample, self._pool.layout)
         evidence = evidence_alone(layout, self._pool.entries[alone.row.sample], alone.key.output)
-        return Sweep("", layout.smallest, True, alone, None, evidence=evidence)
+        return Sweep("", layout.smallest, True, alone, None, evidence=evidence, on_samples=True)

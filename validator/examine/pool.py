@@ -87,10 +87,8 @@ class Pool:
             known = [(sample, future.result(), answers) for sample, answers, future in asked]
         self.entries += [self._with_rounding(_entry(*each)) for each in known if not has_nan(each[1], self.settings)]
         if not self.entries:
-            raise ReferenceNotFinite(
-                "the reference gives NaN for these inputs too, so nothing was compared; "
-                "give `samples` or an input `range`"
-            )
+            advice = "use other `samples`" if self.settings.samples else "give `samples` or an input `range`"
+            raise ReferenceNotFinite(f"the reference gives NaN for these inputs too, so nothing was compared; {advice}")
         return range(start, len(self.entries))
 
     def again(self, sample: int) -> Entry:

@@ -13,7 +13,7 @@ from validator.examine.pool import Pool
 from validator.examine.safe_size import Climb, off_by
 from validator.examine.trials import ALWAYS_MERGED, CERTAIN, Trials
 from validator.judge.distance import rough_distance
-from validator.judge.verdict import Sweep
+from validator.judge.verdict import Sweep, ask_for_samples
 from validator.judge.weigh import Reading, gravest, is_fault
 from validator.probe.batches import EVERY_SIZE_UP_TO, POOL, Batch, plan_sweep
 from validator.results.gaps import MERGED_REQUESTS, UNSWEPT
@@ -82,6 +82,7 @@ class ShapeSweep:
             notes=tuple(filter(None, [*notes, self._refusals()])),
             measurements=measurements.for_report(shape),
             evidence=evidence_of(trials, alone, batched),
+            on_samples=bool(self._pool.settings.samples),
         )
 
     def _search(self, sizes: Sequence[int], required: Collection[int], rng: np.random.Generator) -> Reading | None:
@@ -193,7 +194,8 @@ class ShapeSweep:
             return ()
         seen = f"among other requests, output {reading.key.output} {off_by(reading)}"
         if reading.error > reading.limit.fault:
-            advice = "run `canary`, which has no clients" if trials.is_shared else "give real `samples`"
+            samples = ask_for_samples(bool(self._pool.settings.samples))
+            advice = "run `canary`, which has no clients" if trials.is_shared else samples
             return (f"{seen}, but not on enough fresh inputs to be sure. To settle it, {advice}",)
         if trials.is_shared:  # Clients may have made a size that rounds worse than any of ours.
             return ()

@@ -50,6 +50,8 @@ class Sweep:
     notes: tuple[str, ...] = ()
     measurements: tuple[Measurement, ...] = ()
     evidence: Evidence | None = None
+    on_samples: bool = False
+    """The inputs were the user's."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,13 @@ class Ruling:
 
 
 _GRAVITY = (Verdict.HEALTHY, Verdict.INCONCLUSIVE, Verdict.SUSPECT, Verdict.BATCH_DIVERGENT, Verdict.WRONG)
-_ASK_FOR_SAMPLES = "give real `samples`"
+_ALIKE_IN_NOISE = (
+    "every sample gave much the same answer, as when a detector finds nothing in noise; give real `samples`"
+)
+_ALIKE_ON_SAMPLES = (
+    "the `samples` and their variations all gave much the same answer; "
+    "add some, so that at least two of one shape get different answers"
+)
 _UNLESS_INT8 = ". If it is an INT8 engine, set `precision: int8`"
 _TOO_BUSY = "it cannot be probed safely under its load, so check it at a quieter time or with `canary`"
 
@@ -76,6 +84,10 @@ def decide(sweeps: Sequence[Sweep]) -> Ruling:
     return max(map(_rule, sweeps), key=gravity)
 
 
+def ask_for_samples(has_some: bool) -> str:
+    return "add other `samples`" if has_some else "give real `samples`"
+
+
 def _rule(sweep: Sweep) -> Ruling:
     at = f"with {sweep.shape}, " if sweep.shape else ""
     if fault := _fault(sweep):
@@ -87,9 +99,7 @@ def _rule(sweep: Sweep) -> Ruling:
     if sweep.too_busy:
         return Ruling(Verdict.INCONCLUSIVE, at + _TOO_BUSY, sweep, uninformative=True)
     if not sweep.outputs_vary:
-        reason = (
-            f"every sample gave much the same answer, as when a detector finds nothing in noise; {_ASK_FOR_SAMPLES}"
-        )
+        reason = _ALIKE_ON_SAMPLES if sweep.on_samples else _ALIKE_IN_NOISE
         return Ruling(Verdict.INCONCLUSIVE, reason, sweep, uninformative=True)
     largest = max(sweep.sizes_compared, default=1)
     if largest == 1 and not sweep.referenced:
@@ -124,22 +134,22 @@ def _fault(sweep: Sweep) -> tuple[Verdict, str] | None:
 
 
 def _doubt(sweep: Sweep) -> str | None:
-    alone, batched = sweep.alone, sweep.batched
+    alone, batched, for_samples = sweep.alone, sweep.batched, ask_for_samples(sweep.on_samples)
     if alone and sweep.worse_alone:
         return (
             f"alone it {_off(alone)} against the reference, and far less in a batch: a cap would make it worse. "
-            "Rebuild the engine, or check it on real `samples`"
+            f"Rebuild the engine, or check it on {'other' if sweep.on_samples else 'real'} `samples`"
         )
     if alone and alone.grade:
         against = " against the reference" if sweep.referenced else ""
         return (
             f"{_at_base(sweep)} it {_off(alone)}{against}{_where(alone)}: more than rounding usually gives, "
-            f"less than proves a fault. To settle it, set `precision` or `limits`, or {_ASK_FOR_SAMPLES}"
+            f"less than proves a fault. To settle it, set `precision` or `limits`, or {for_samples}"
         )
     if batched and batched.grade:
         seen = f"batch {batched.row.size} {_off(batched)}{_where(batched)}"
         if batched.error > batched.limit.fault:
-            return f"{seen}, but not on enough fresh inputs to be sure. To settle it, {_ASK_FOR_SAMPLES}"
+            return f"{seen}, but not on enough fresh inputs to be sure. To settle it, {for_samples}"
         remedy = "set `limits.batch`" if sweep.referenced else "give it a `reference`"
         return f"{seen}: more than rounding usually gives, less than proves a fault. To settle it, {remedy}"
     return sweep.doubts[0] if sweep.doubts else None
