@@ -1,9 +1,11 @@
 import json
 import shlex
 
+import pytest
+
 from validator.engines.facts import ShapeRange, Toolchain
-from validator.engines.options import BuildOptions
-from validator.engines.recipe import read_recipe, write_recipe
+from validator.engines.options import BuildOptions, flags_for
+from validator.engines.recipe import build_command, read_recipe, write_recipe
 
 
 def test_a_recipe_keeps_every_option_for_us_and_for_trtexec(tmp_path):
@@ -33,3 +35,12 @@ def test_a_recipe_keeps_several_profiles_and_one_from_before_them_still_opens(tm
     del recipe["options"]["batch_ranges"]
     path.write_text(json.dumps(recipe))
     assert read_recipe(path)[1].profiles == [profile]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize(("product", "version"), [("TensorRT", "11.1.0.106"), ("TensorRT-RTX", "1.4.0.76")])
+def test_a_strongly_typed_builder_is_given_no_precision_flag(product, version, precision):
+    command = build_command(
+        "m.onnx", BuildOptions({}, flags_for(precision), tf32=False), Toolchain(product, version, "L4")
+    )
+    assert shlex.split(command)[1:] == ["--onnx=m.onnx", "--saveEngine=model.plan", "--skipInference", "--noTF32"]

@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ _FORMAT = 1
 
 def build_command(onnx_name: str, options: BuildOptions, toolchain: Toolchain) -> str:
     """For NVIDIA's own builder, which TensorRT-RTX names differently."""
+    if not toolchain.version.startswith("10."):
+        # Types come from the graph there, and a precision flag is an unknown option.
+        options = replace(options, precision_flags=(), strongly_typed=False)
     program = "tensorrt_rtx" if toolchain.is_rtx else "trtexec"
     return shlex.join([program, *build_arguments(Path(onnx_name), options, Path("model.plan"))])
 
