@@ -7,12 +7,13 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from validator.cli import options
+from validator.cli import lint, options
 from validator.errors import ExitCode, UsageError
 from validator.repair.clock import Clock
 from validator.system.files import repository_holding
@@ -62,6 +63,7 @@ flags = options.together(
     ),
     click.option("--jobs", type=_COUNT, metavar="N", help="Builds at once.  [default: half the cores, at most 8]"),
     click.option("--seed", metavar="N", help="Reproduce the inputs of the search."),
+    lint.model_config_name,
     options.json_file,
     options.config,
 )
@@ -75,6 +77,7 @@ def run(
     json_file: Path | None,
     config: Path | None,
     seed: str | None,
+    model_config_name: str | None,
     **request: Any,
 ) -> ExitCode:
     from validator.engines.isolation import Stopped
@@ -82,11 +85,15 @@ def run(
     from validator.repair.problem import Request, pose
     from validator.repair.result import SearchResult
     from validator.repair.variants import VariantBuilder
+    from validator.repair.versions import version_warning
 
     clock = Clock(time_limit)
-    problem = pose(Request(**request), options.settings_from({"config": config, "seed": seed}))
+    settings = options.settings_from({"config": config, "seed": seed, "model_config_name": model_config_name})
+    problem = pose(Request(**request), settings)
     _require_usable(output, problem)
     compiler = installed_compiler()
+    if warning := version_warning(problem.served.built_with, compiler.toolchain):
+        click.echo(f"warning: {warning}", err=True)
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) // 2))
     with clock.catching_signals(), tempfile.TemporaryDirectory(prefix="triton-validator-") as scratch:
         with _progress(clock) as say, _explaining_write_errors():
@@ -96,6 +103,8 @@ def run(
             except Stopped:
                 message = f"Stopped ({clock.why_stopped}) before the first engine was judged, so nothing is known."
                 outcome = SearchResult("undecided", ExitCode.UNDECIDED, message, stopped=clock.why_stopped)
+        if warning:  # Once more, since an hour of progress may have buried it.
+            outcome = replace(outcome, message=f"{outcome.message}\nWarning: {warning}.")
         click.echo(outcome.message, err=options.is_stdout(json_file))
         text = json.dumps(outcome.to_json(builder), indent=2)
         for path in filter(None, (output / "result.json" if "output" in outcome.details else None, json_file)):

@@ -27,10 +27,9 @@ class _Tolerant(io.FileIO):
 
 def tolerate_closing() -> None:
     # A stream that a caller has put in their place is the caller's to mind.
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        sys.stdout = _tolerant(sys.stdout)
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        sys.stderr = _tolerant(sys.stderr)
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+            setattr(sys, name, _tolerant(stream))
 
 
 def why_output_was_lost() -> str | None:

@@ -139,7 +139,8 @@ def _deliver(
     problem, toolchain, change = winner.attempt.problem, builder.compiler.toolchain, winner.attempt.change
     extras = [spec.name for spec in finding.signature.outputs if spec.name not in problem.output_names]
     facts = {"change": str(change), "marked_tensors": [inner.name for inner in change.marks], "extra_outputs": extras}
-    models = write_models(output / "models", problem, finding.signature, winner.attempt.plan)
+    config_changes: list[str] = []
+    models = write_models(output / "models", problem, finding.signature, winner.attempt.plan, config_changes.extend)
     export_like(problem.onnx_path, winner.attempt.onnx_path, output / "patched.onnx")
     write_recipe(output / "recipe.json", "patched.onnx", problem.options, toolchain, facts)
     proof = "Verified at every size on fresh inputs" if winner.verified else "NOT verified on fresh inputs"
@@ -149,6 +150,7 @@ def _deliver(
         f"{proof}: {finding.result.reason}.",
         *_throughput_lines(winner.throughput, problem.max_batch_size, fault.result.safe_batch_size),
         f"Wrote {output}: models/ ({', '.join(models)}), patched.onnx and recipe.json.",
+        *(f"Unlike in the served config, {change}." for change in config_changes),
         f"The plan runs only with {toolchain}. Elsewhere, build patched.onnx as recipe.json says.",
         "Nothing was deployed. Run `canary` on models/, then copy its folders into your repository.",
     ]
@@ -156,6 +158,7 @@ def _deliver(
         **facts,
         "output": str(output),
         "models": models,
+        "config_changes": config_changes,
         "verification": finding_json(finding, builder) if winner.verified else None,
         "rows_per_second": winner.throughput and asdict(winner.throughput),
     }

@@ -38,6 +38,7 @@ class SearchResult:
             "stopped": self.stopped,
             "onnx": str(builder.problem.onnx_path),
             "built_with": builder.compiler.toolchain.to_json(),
+            "served_built_with": builder.problem.served.built_with,
             "as_built": finding_json(attempts[0].finding, builder) if attempts else None,
             **self.details,
             "attempts": [

@@ -4,8 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from validator import modelconfig
+from validator.catalog.engine_files import engine_files
 from validator.catalog.folder import read_folder
 from validator.catalog.repository import model_folder, shadow_names, versions_on_disk
+from validator.engines.header import built_with
 from validator.errors import UsageError
 from validator.modelconfig import ConfigError, ModelConfig, read_config
 from validator.modelconfig.splitting import engine_behind, rejoined
@@ -21,6 +24,10 @@ class Served:
     """The model's folder in a repository, where one was found."""
     config: bytes | None = None
     """Serialized, because Triton's message class cannot be pickled for a child process."""
+    config_file: Path = Path("config.pbtxt")
+    """Within the folder. Under `--model-config-name` it may be another."""
+    built_with: str | None = None
+    """The version of TensorRT that the served plan names."""
 
 
 def find_served(onnx_path: Path, name: str | None, config_path: Path | None, settings: Settings) -> Served:
@@ -28,18 +35,35 @@ def find_served(onnx_path: Path, name: str | None, config_path: Path | None, set
         raise UsageError(f"--name: {name!r} cannot name a model's folder; choose another")
     name = name or _named_in(settings, onnx_path)
     if config_path is not None:
+        file = config_path.absolute()
+        is_named = file.parent.name == "configs" and versions_on_disk(file.parents[1])
+        folder = file.parents[1] if is_named else file.parent
         try:
-            config = read_config(config_path)
+            config = _own_config(read_config(file), folder)
         except ConfigError as error:
             raise UsageError(f"--model-config: {error}") from None
-        folder = config_path.absolute().parent
-        return Served(
-            name or config.name or folder.name, _version(folder, onnx_path), folder, config.SerializeToString()
-        )
+        file = file if is_named else modelconfig.config_path(folder, settings.model_config_name)
+        return _served(name or config.name or folder.name, folder, config, file, onnx_path)
     for folder in _likely_folders(onnx_path, name, settings):
         if (found := _plan_config(folder, settings)) is not None:
-            return Served(name or folder.name, _version(folder, onnx_path), folder, found.SerializeToString())
+            file = modelconfig.config_path(folder, settings.model_config_name)
+            return _served(name or folder.name, folder, found, file, onnx_path)
     return Served(name or re.sub(r"[^\w.-]", "_", onnx_path.stem).lstrip(".") or "model")
+
+
+def _served(name: str, folder: Path, config: ModelConfig, file: Path, onnx_path: Path) -> Served:
+    version = _version(folder, onnx_path)
+    # Under a fallback the config names the ONNX file.
+    plans = (*engine_files(folder, config, version), folder / version / "model.plan")
+    within = Path("config.pbtxt") if file.parent == folder else Path("configs", file.name)
+    tensorrt = next(filter(None, map(built_with, plans)), None)
+    return Served(name, version, folder, config.SerializeToString(), within, tensorrt)
+
+
+def _own_config(config: ModelConfig, folder: Path) -> ModelConfig:
+    """A split has moved most of it to a second model."""
+    engine = engine_behind(config)
+    return rejoined(config, read_config(folder.parent / engine / "config.pbtxt")) if engine else config
 
 
 def _named_in(settings: Settings, onnx_path: Path) -> str | None:
@@ -67,8 +91,8 @@ def _plan_config(folder: Path, settings: Settings) -> ModelConfig | None:
     """Under a fallback the config names ONNX Runtime, and only the plan shows that this is the engine's folder."""
     try:
         model = read_folder(folder, settings.model_config_name)
-        if engine := engine_behind(model.written):
-            return rejoined(model.written, read_config(folder.parent / engine / "config.pbtxt"))
+        if engine_behind(model.written):
+            return _own_config(model.written, folder)
     except (ConfigError, OSError):
         return None
     return model.written if model.config_file and (is_plan(model.config) or model.holds_plan) else None
