@@ -191,7 +191,7 @@ def test_the_routes_in_the_manifests_give_the_answers_that_their_callers_need(si
     argo = read_yaml(DOCKER / "kubernetes/argo-rollouts/analysis-template.yaml")["spec"]["metrics"][0]
     flagger = read_yaml(DOCKER / "kubernetes/flagger/canary.yaml")["spec"]["analysis"]["webhooks"][0]
     acting = read_yaml(DOCKER / "kubernetes/acting/deployment.yaml")["spec"]["template"]["spec"]["containers"][1]
-    gate, hook = urlsplit(argo["provider"]["web"]["url"]).path, urlsplit(flagger["url"]).path
+    gate, hook = (re.sub(r"^http://[^/]+", "", url) for url in (argo["provider"]["web"]["url"], flagger["url"]))
     ready = acting["readinessProbe"]["httpGet"]["path"]
 
     refused = call("GET", site.dry.instance, gate)

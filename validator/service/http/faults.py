@@ -1,11 +1,11 @@
 """What an alert says of a fault. Grafana's templates cannot run queries, so these facts travel as labels."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from validator.buckets.paths import is_writable
 from validator.errors import TritonError
 from validator.modelconfig.splitting import own_name
 from validator.quarantine.state.status import QuarantineStatus
@@ -48,7 +48,7 @@ class FaultLabeller:
     def _remedy(self, snapshot: Snapshot) -> str:
         """The most that a command run beside us can do about a batch fault."""
         settings, roots = self._settings, self._settings.repository
-        writes = bool(roots) and settings.edit_files and all(os.access(root, os.W_OK) for root in roots)
+        writes = bool(roots) and settings.edit_files and all(map(is_writable, roots))
         # A split is made only where Triton can try the Python backend, or is known to have it.
         if writes and (settings.has_python_backend or settings.control_mode == "poll"):
             return "split"

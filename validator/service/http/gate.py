@@ -1,16 +1,17 @@
 """Whether a rollout may go on.
 
-A pipeline asks right after it deploys, before the worker can have noticed. So the gate reads Triton and the disk
-afresh, and trusts a verdict only for the very load that it was reached on. It changes nothing.
+A pipeline asks right after it deploys, before the worker can have noticed. So the gate reads Triton and the
+repository afresh, and trusts a verdict only for the very load that it was reached on. It changes nothing.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from validator.buckets.files import refresh
 from validator.catalog.repository import model_folder, versions_on_disk
 from validator.catalog.served import ServedModel, discover
 from validator.catalog.shadows import shadows_of
-from validator.errors import TritonError
+from validator.errors import BucketError, TritonError
 from validator.modelconfig.marks import under_mark
 from validator.results import ModelResult, Verdict
 from validator.service.loads import Key
@@ -39,9 +40,10 @@ def decide(
     # A pipeline's verdict is no newer than its engines'.
     members = [member.name for view in views if names and view.engine for member in view.engine.model.engines]
     try:
+        refresh(settings.repository, settings.bucket_cache_size)
         index = server.index()
         outdated = dict(_outdated(snapshot, [*names, *members], index, server, settings))
-    except TritonError as error:
+    except (BucketError, TritonError) as error:
         return Decision(False, False, str(error), results)
     for result in results:
         if result.name not in outdated and (result.verdict in _DEFINITE or _is_ruled_out(result, names)):
