@@ -78,7 +78,7 @@ def test_the_kustomization_in_the_manual_applies(cluster, build):
     example = re.search(r"```yaml\n(.*?)```", (PROJECT / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
     own = yaml.safe_load(example.replace("docker/kubernetes/", ""))
     cluster.apply(*build(*own.pop("components"), **own).values())
-    assert admitted_sidecar(cluster)["image"] == "YOUR_REGISTRY/triton-validator:cpu"
+    assert admitted_sidecar(cluster)["image"] == "YOUR_REGISTRY/triton-validator:YOUR_TAG"
 
 
 def test_a_pod_below_the_level_is_refused(cluster, build):
