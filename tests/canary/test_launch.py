@@ -38,14 +38,14 @@ def test_finds_a_flag_of_tritons(words):
 @pytest.mark.parametrize(
     ("words", "limit"),
     [
-        ((), 4),
+        ((), None),
         (("--backend-config=default-max-batch-size=16", "--backend-config=python,a=b"), 16),
         (("--backend-config", "onnxruntime,default-max-batch-size=8", "--backend-config=default-max-batch-size=2"), 8),
-        (("--backend-config=openvino,default-max-batch-size=8",), 4),
+        (("--backend-config=openvino,default-max-batch-size=8",), None),
     ],
 )
 def test_finds_the_limit_that_triton_would_fill_in(words, limit):
-    assert Launch(image="i", arguments=words).default_max_batch_size(otherwise=4) == limit
+    assert Launch(image="i", arguments=words).default_max_batch_size == limit
 
 
 @pytest.mark.parametrize(

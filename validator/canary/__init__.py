@@ -15,7 +15,6 @@ from validator.check import check_server
 from validator.errors import TritonError, TritonUnreachable
 from validator.examine import CheckOptions, ProbeEvent, new_seed
 from validator.lint import Finding, Repository, lint
-from validator.lint.onnx_files import DEFAULT_MAX_BATCH_SIZE
 from validator.results import ModelResult, Report, Verdict
 from validator.settings import Settings
 from validator.triton.server import TritonServer
@@ -38,8 +37,7 @@ class Canary:
         """With no `model` setting, about every folder that is not excluded: any one can keep Triton from starting."""
         everything = [name for name in self.repository.models if name not in self.settings.exclude]
         concerned = select(self.repository, self.settings).loaded if self.settings.model else everything
-        default_limit = self.launch.default_max_batch_size(otherwise=DEFAULT_MAX_BATCH_SIZE)
-        return lint(self.repository, self.settings, release, concerned, default_limit)
+        return lint(self.repository, self.settings, release, concerned, self.launch.default_max_batch_size)
 
     def run(self, on_step: Callable[[ProbeEvent], None]) -> Report:
         selection = select(self.repository, self.settings)

@@ -73,11 +73,12 @@ class Launch:
         parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
         return [value for word, value in itertools.pairwise(parts) if word == flag]
 
-    def default_max_batch_size(self, otherwise: int) -> int:
+    @property
+    def default_max_batch_size(self) -> int | None:
         """For ONNX Runtime's models. A setting for that backend beats one for all."""
         given = dict(value.partition("=")[::2] for value in self._flag_values("--backend-config"))
         size = given.get("onnxruntime,default-max-batch-size", given.get("default-max-batch-size", ""))
-        return int(size) if re.fullmatch("[0-9]{1,9}", size) else otherwise
+        return int(size) if re.fullmatch("[0-9]{1,9}", size) else None
 
     def triton_arguments(self, repository: str, host: str, port: int) -> list[str]:
         """Ours come last, where they beat the ports and modes of a command line pasted from production."""

@@ -24,9 +24,21 @@ model_config_name = click.option(
 @click.argument("directory", metavar="DIR", type=options.PATH)
 @triton_release
 @model_config_name
+@click.option(
+    "--default-max-batch-size",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="As in Triton's --backend-config, for ONNX models with no limit.  [default: 4]",
+)
 @options.config
 @options.json_file
-def command(directory: Path, triton_release: str | None, json_file: Path | None, **flags: Any) -> ExitCode:
+def command(
+    directory: Path,
+    triton_release: str | None,
+    default_max_batch_size: int | None,
+    json_file: Path | None,
+    **flags: Any,
+) -> ExitCode:
     """Validate a model repository with no server or GPU. DIR may be a bucket, such as s3://BUCKET/PATH.
 
     Exits 1 on any error, and 3 if DIR holds no model.
@@ -37,9 +49,9 @@ def command(directory: Path, triton_release: str | None, json_file: Path | None,
 
     settings = options.settings_from(flags | {"repository": (directory,) if is_url(directory) else ()})
     directory = settings.repository[0] if is_url(directory) else directory
-    refresh([directory, *settings.reference_paths], settings.bucket_cache_size)
+    refresh([directory], settings.bucket_cache_size)
     repository = read_repository(directory, settings.model_config_name)
-    findings = lint(repository, settings, triton_release)
+    findings = lint(repository, settings, triton_release, default_max_batch_size=default_max_batch_size)
     errors = sum(finding.is_error for finding in findings)
     counts = {"model": len(repository.models), "error": errors, "warning": len(findings) - errors}
     summary = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())

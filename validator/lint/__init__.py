@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from validator.buckets.files import refresh
+from validator.buckets.paths import shown
 from validator.catalog.folder import ModelFolder
 from validator.lint import layout, onnx_files, scheduling
 from validator.lint.ensemble_graph import check_ensemble_graph
@@ -33,16 +35,19 @@ def lint(
     settings: Settings,
     release: str | None = None,
     only: Collection[str] | None = None,
-    default_max_batch_size: int = onnx_files.DEFAULT_MAX_BATCH_SIZE,
+    default_max_batch_size: int | None = None,
 ) -> list[Finding]:
     """With no `release`, what only some releases refuse is a warning."""
     if not repository.models:
-        message = f"{repository.path} holds no model folder, so nothing was checked; is it the right path?"
+        message = f"{shown(repository.path)} holds no model folder, so nothing was checked; is it the right path?"
         return [Finding.of("", Caution.EMPTY_REPOSITORY, message)]
+    refresh(settings.reference_paths, settings.bucket_cache_size)
     settings = settings.model_copy(update={"repository": (repository.path,)})
     findings = [finding for finding in repository.unread if only is None or finding.model in only]
     findings += (*check_names(repository, settings), *check_named_files(repository, settings, only))
-    server = _Server(release, default_max_batch_size)
+    server = _Server(
+        release, onnx_files.DEFAULT_MAX_BATCH_SIZE if default_max_batch_size is None else default_max_batch_size
+    )
     for name, model in repository.models.items():
         if model and (only is None or name in only):
             try:

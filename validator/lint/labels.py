@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from validator.buckets.files import readable
 from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.releases import refused_by
@@ -19,7 +20,7 @@ def check_labels(model: ModelFolder, release: str | None) -> Problems:
         if not is_inside(path, model.folder):
             complaint = f"{name} leads out of the model's folder, which Triton 26.07 refuses; put a copy there"
             yield from refused_by({"26.07": complaint}, release, Error.MISSING_FILE, Caution.LABELS_OUTSIDE)
-        content = path.read_bytes()
+        content = readable(path).read_bytes()
         # Only a line feed ends a label.
         lines = content.count(b"\n") + bool(content.rpartition(b"\n")[2])
         if lines < (classes := _classes(output)):

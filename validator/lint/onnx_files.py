@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnx
 
+from validator.buckets.files import readable
+from validator.buckets.paths import shown
 from validator.catalog.folder import ModelFolder
 from validator.catalog.onnx_limits import why_too_new
 from validator.catalog.references import reference_file
@@ -50,22 +52,22 @@ def check_served_onnx(model: ModelFolder, release: str | None) -> Problems:
         # ONNX Runtime's own format is not ONNX.
         if path is None or path.suffix == ".ort" or is_lfs_pointer(model.file(version)):
             continue
-        shown = f"{version}/{model.config.default_model_filename}"
+        name = f"{version}/{model.config.default_model_filename}"
         try:
             graph, signature = _read(path)
         except BadOnnx as error:
-            yield Error.BAD_MODEL_FILE, f"{shown} {error.problem}"
+            yield Error.BAD_MODEL_FILE, f"{name} {error.problem}"
             continue
         for code, complaint in _against_served(model, signature):
-            yield code, f"in {shown}, {complaint}"
+            yield code, f"in {name}, {complaint}"
         config = _completed(model, signature, DEFAULT_MAX_BATCH_SIZE).config
-        refusals = {name: why_too_new(graph, config, signature, server) for name, server in SERVER_VERSIONS.items()}
-        too_new = {name: f"{shown}: {why}" for name, why in refusals.items() if why}
+        refusals = {each: why_too_new(graph, config, signature, server) for each, server in SERVER_VERSIONS.items()}
+        too_new = {each: f"{name}: {why}" for each, why in refusals.items() if why}
         yield from refused_by(too_new, release, Error.ONNX_VERSION, Caution.NEWER_ONNX)
         # A library or TensorRT's plugins may bring operators that we lack.
         has_more_operators = config.model_operations.op_library_filename or uses_tensorrt(config)
-        if not has_more_operators and (why := why_invalid(path, graph)):
-            yield Error.ONNX_NODE, f"ONNX Runtime refuses {shown}; export it again: {why}"
+        if not has_more_operators and (why := why_invalid(readable(path), graph)):
+            yield Error.ONNX_NODE, f"ONNX Runtime refuses {name}; export it again: {why}"
 
 
 def _against_served(model: ModelFolder, signature: Signature) -> Problems:
@@ -171,4 +173,4 @@ def _against_reference(model: ModelFolder, path: Path) -> Iterator[str]:
             and not fits(pair.actual.shape, backend_shape(pair.declared))
         ),
     )
-    yield from (f"in its reference {path}, {complaint}" for complaint in complaints if complaint)
+    yield from (f"in its reference {shown(path)}, {complaint}" for complaint in complaints if complaint)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from validator.buckets.files import readable
 from validator.catalog.folder import ModelFolder
 from validator.engines import describe_plan, why_no_tensorrt
 from validator.engines.facts import PlanFacts
@@ -23,8 +24,9 @@ def check_plans(model: ModelFolder, release: str | None) -> Problems:
         if not path.is_file() or is_lfs_pointer(path):
             continue
         shown = f"{version}/{path.name}"
+        file = readable(path)
         try:
-            facts = describe_plan(path)
+            facts = describe_plan(file)
         except ValidatorError as error:
             # The server may have the TensorRT, the GPU or the plugin that this machine lacks.
             yield Caution.PLAN_UNREADABLE, f"the TensorRT here cannot read {shown}, so it went unchecked: {error}"

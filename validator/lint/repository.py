@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from validator.buckets.paths import is_url, shown
 from validator.catalog.folder import ModelFolder, read_folder
 from validator.errors import UsageError
 from validator.lint.findings import Error, Finding
@@ -68,16 +69,18 @@ def _code_for(error: ConfigError) -> Error:
 
 
 def _model_folders(path: Path) -> list[Path]:
+    if is_url(path):
+        raise UsageError(f"{shown(path)} is not on this machine; download the repository, and give its folder")
     try:
         folders = sorted(entry for entry in path.iterdir() if entry.is_dir())
         is_one_model = _looks_like_a_model(path) and not any(map(_looks_like_a_model, folders))
     except OSError as error:
-        remote = "; copy a cloud repository to disk first" if ":/" in str(path) else ""
         raise UsageError(
-            f"cannot read {path}: {error.strerror}; give the folder that holds one folder for each model{remote}"
+            f"cannot read {path}: {error.strerror}; give the folder that holds one folder for each model"
         ) from None
     if is_one_model:
-        raise UsageError(f"{path} is one model's folder; give the repository that holds it, {path.resolve().parent}")
+        holder = shown(path.resolve()).rpartition("/")[0]
+        raise UsageError(f"{shown(path)} is one model's folder; give the repository that holds it, {holder}")
     return folders
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from validator.buckets.paths import shown
 from validator.lint.findings import Caution, Finding
 from validator.lint.layout import is_lfs_pointer
 from validator.lint.repository import Repository
@@ -37,7 +38,7 @@ def _of_section(section: ModelSettings, repository: Repository, for_plans: bool)
     files += [("reference", reference.path)] if reference and reference.path and not for_plans else []
     for key, path in files:
         if flaw := _flaw(path):
-            yield f"`{key}` names {path}, which {flaw}"
+            yield f"`{key}` names {shown(path)}, which {flaw}"
     if reference and reference.model and not reference.triton and reference.model not in repository.models:
         yield f"`reference` names the model {reference.model!r}, which is not in this repository"
 

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from validator.buckets.paths import shown
 from validator.modelconfig.syntax import MAX_BYTES, ConfigError, parse_fields
 
 ModelConfig = Any
@@ -49,19 +50,19 @@ def read_content(path: Path) -> bytes | None:
         # Without O_NONBLOCK, a pipe in the config's place would hang us.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise ConfigError("not a plain file", source=str(path))
+                raise ConfigError("not a plain file", source=shown(path))
             return file.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise ConfigError(f"cannot be read: {error.strerror}", source=str(path)) from None
+        raise ConfigError(f"cannot be read: {error.strerror}", source=shown(path)) from None
 
 
 def read_config(path: Path) -> ModelConfig:
     content = read_content(path)
     if content is None:
-        raise ConfigError("no such file", source=str(path))
+        raise ConfigError("no such file", source=shown(path))
     try:
         return parse_config(content)
     except ConfigError as error:
-        raise ConfigError(error.problem, error.line, error.column, str(path)) from None
+        raise ConfigError(error.problem, error.line, error.column, shown(path)) from None

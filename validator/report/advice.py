@@ -6,7 +6,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from validator.buckets.paths import shown, tree_of
 from validator.results import ModelResult
+from validator.system.text import printable
 
 _PACKAGES = ("triton-validator", "onnxruntime-gpu", "onnxruntime", "tensorrt", "tritonclient", "numpy")
 
@@ -16,7 +18,10 @@ def repair_command(result: ModelResult, precision: str | None) -> str | None:
         return None
     if not (result.verdict.faulty and result.evidence and result.reference and result.reference.onnx_path):
         return None
-    command = ["triton-validator", "repair", str(result.reference.onnx_path)]
+    source, where = result.reference.onnx_path, ""
+    if tree := tree_of(source):
+        source, where = source.relative_to(tree), f"  # in a download of {printable(shown(tree))}"
+    command = ["triton-validator", "repair", str(source)]
     has_rows = result.evidence.has_batch_axis
     for name, values in result.evidence.inputs.items():
         if shape := values.shape[has_rows:]:
@@ -24,7 +29,7 @@ def repair_command(result: ModelResult, precision: str | None) -> str | None:
     limit = max(result.max_batch_size or 0, result.evidence.size) if has_rows else 0
     command += ["--max-batch-size", str(limit), "--name", result.name]
     command += ["--precision", precision] if precision else []
-    return shlex.join([*command, "--output", f"repaired-{result.name}"])
+    return shlex.join([*command, "--output", f"{'../' if tree else ''}repaired-{result.name}"]) + where
 
 
 def repository_of(result: ModelResult) -> Path | None:
@@ -34,10 +39,10 @@ def repository_of(result: ModelResult) -> Path | None:
     return next((folder.parents[1] for folder in versions), folders[2] if folders else None)
 
 
-def quarantine_command(name: str, how: Sequence[str], triton: str, repository: object) -> str:
+def quarantine_command(name: str, how: Sequence[str], triton: str, repository: Path | str | None) -> str:
     command = ["triton-validator", "quarantine", *how]
     command += ["--triton", triton] if triton else ["--offline"]
-    command += ["--repository", str(repository)] if repository else []
+    command += ["--repository", shown(repository)] if repository else []
     return shlex.join([*command, *["--"] * name.startswith("-"), name])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from validator.buckets.paths import url_of
 from validator.errors import UsageError
 from validator.report import replay
 from validator.report.retention import KIND, MANIFEST, prune
@@ -134,8 +135,9 @@ def _readme(
 ) -> str:
     reference = result.reference and f"{result.reference.source} ({result.reference.provider})"
     is_engine = replay.suits_tensorrt_tools(result, evidence)
+    elsewhere = url_of(result.engine_path) if result.engine_path else "not seen"
     engine = {
-        "Engine": result.engine_path or "not seen; copy it into this folder as model.plan",
+        "Engine": f"{elsewhere}; copy it into this folder as model.plan" if elsewhere else result.engine_path,
         "Engine SHA-256": result.engine_sha256 or "unknown",
     }
     facts = {

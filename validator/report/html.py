@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from validator.buckets.paths import shown
 from validator.report import charts
 from validator.report.pictures import CloseUp, close_up
 from validator.report.replay import check_command
@@ -41,7 +42,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"agreed": agreed, "coverage": coverage, "figure": figure, "model_title": title}
-    environment.filters["cap_advice"] = cap_advice
+    environment.filters |= {"cap_advice": cap_advice, "shown": shown}
     environment.globals["area"] = charts
     return environment
 

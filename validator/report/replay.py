@@ -7,9 +7,11 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from validator.buckets.paths import shown, url_of
 from validator.report.advice import repository_of
 from validator.results import Evidence, ModelResult
 from validator.tensors import BFLOAT16, Array, Tensors, is_float
@@ -74,7 +76,7 @@ def check_command(result: ModelResult, triton: str, image: str | None = None) ->
     repository = repository_of(result)
     if triton:
         words, missing = ["check", f"--model={result.name}", f"--triton={triton}"], "your --config, if any"
-        words += [f"--repository={repository}"] if repository else []
+        words += [f"--repository={shown(repository)}"] if repository else []
     else:
         words, missing = ["canary", str(repository or "DIR"), f"--model={result.name}"], "the other flags that you gave"
         words += [f"--image={image}"] if image else []
@@ -85,9 +87,13 @@ def check_command(result: ModelResult, triton: str, image: str | None = None) ->
 
 def replay_commands(result: ModelResult, evidence: Evidence) -> list[Command]:
     """To be run in the bundle's folder."""
-    engine = str(result.engine_path.absolute()) if result.engine_path else "model.plan"
+    engine = _on_disk(result.engine_path) or "model.plan"
     tolerance = f"{_tolerance(evidence):.3g}"
     return [*_polygraphy_commands(result, evidence, engine, tolerance), *_trtexec_commands(evidence, engine, tolerance)]
+
+
+def _on_disk(path: Path | None) -> str | None:
+    return str(path.absolute()) if path and not url_of(path) else None
 
 
 def _polygraphy_commands(result: ModelResult, evidence: Evidence, engine: str, tolerance: str) -> list[Command]:
@@ -99,8 +105,8 @@ def _polygraphy_commands(result: ModelResult, evidence: Evidence, engine: str, t
     ]
     if evidence.output in evidence.outputs:
         runs.append(("polygraphy_saved", "Compare the saved answers; needs no GPU", [], [SERVED_JSON]))
-    if result.reference and (onnx := result.reference.onnx_path):
-        source = [str(onnx.absolute()), "--model-type", "onnx", "--onnxrt", *inputs]
+    if result.reference and (onnx := _on_disk(result.reference.onnx_path)):
+        source = [onnx, "--model-type", "onnx", "--onnxrt", *inputs]
         runs.append(("polygraphy_onnx", "Run the ONNX source, which should pass", source, []))
     limits = ["--check-error-stat", "max", "--atol", tolerance, "--rtol", "0"]
     return [
