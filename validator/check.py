@@ -9,7 +9,7 @@ from pathlib import Path
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.loading import Loader
 from validator.catalog.repository import model_folder, open_repositories
-from validator.catalog.served import ServedModel, discover
+from validator.catalog.served import ServedModel, discover, warn_of_unknown_models
 from validator.catalog.warmup import read_warmup
 from validator.errors import TritonError, TritonUnreachable, ValidatorError
 from validator.examine import USUAL, CheckOptions, ProbeEvent, examine, new_seed
@@ -86,7 +86,9 @@ def check_server(
         try:
             report = replace(report, versions=software_versions(server.version()))
             results += Loader(server, settings).load_new(server.index()) if settings.load else ()
-            inventory, failed = discover(server, settings), {result.name for result in results}
+            index = server.index()
+            warn_of_unknown_models(settings, index)
+            inventory, failed = discover(server, settings, index), {result.name for result in results}
             results += (result for result in inventory.settled if result.name not in failed)
             options = replace(options, on_step=on_step)
             recorder = Recorder(server, archive) if archive else None

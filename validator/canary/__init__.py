@@ -79,9 +79,15 @@ class Canary:
 
     def _settings_for(self, address: str, selection: Selection) -> Settings:
         """A settings file shared with `serve` describes the production Triton, which canary must leave alone."""
-        ours = {"triton": address, "repository": (self.repository.path.resolve(),), "model": selection.chosen}
+        ours: dict[str, object] = {
+            "triton": address,
+            "repository": (self.repository.path.resolve(),),
+            "model": selection.chosen,
+        }
         seed = new_seed() if self.settings.seed is None else self.settings.seed
         defaults = self.settings.defaults.model_copy(update={"allow_rebuild": True})
+        # Lint has warned of the other names already.
+        ours["models"] = {name: own for name, own in self.settings.models.items() if name in self.repository.models}
         return self.settings.model_copy(update={**ours, "load": False, "seed": seed, "defaults": defaults})
 
     def _load(self, server: TritonServer, triton: Throwaway, name: str, raise_limit: bool) -> ModelResult | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,11 @@ from validator.modelconfig.splitting import engine_behind, own_name
 from validator.modelconfig.traits import is_ensemble, uses_tensorrt, why_unprobeable
 from validator.results import ModelResult, Verdict
 from validator.settings import Settings
+from validator.settings.names import unknown_model_warnings
+from validator.system.text import printable
 from validator.triton.server import IndexEntry, TritonServer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,12 @@ def _not_ready(settings: Settings, entry: IndexEntry) -> ModelResult | None:
 def is_engine_on_disk(settings: Settings, name: str) -> bool:
     folder = find_folder(settings.repository, name, settings.model_config_name)
     return folder is not None and folder.is_engine
+
+
+def warn_of_unknown_models(settings: Settings, index: Sequence[IndexEntry]) -> None:
+    """The model that was meant would otherwise pass on generated inputs, without a word."""
+    for warning in unknown_model_warnings(settings, (entry.name for entry in index)):
+        log.warning("%s", printable(warning))
 
 
 def unknown_model(settings: Settings, name: str, names: Collection[str]) -> ModelResult:

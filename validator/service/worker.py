@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from validator.catalog.loading import Loader
+from validator.catalog.served import warn_of_unknown_models
 from validator.catalog.shadows import shadows_of
 from validator.errors import TritonError, TritonUnreachable
 from validator.history.recorder import Recorder
@@ -93,6 +94,7 @@ class Worker:
             if self._triton_error:
                 self._versions = software_versions(self._server.version())
                 log.info("Triton %s answers at %s", self._versions["triton"], self._server.address)
+                warn_of_unknown_models(self._settings, self._index)
         except TritonError as error:
             self._stop.sleep()
             self._lose_triton(error)
