@@ -30,6 +30,16 @@ def test_no_check_and_no_reload_undoes_a_batch_fault(later):
     assert {engine.check(later, reloaded=True, reference=REFERENCE) for _ in range(10)} == {found}
 
 
+def test_a_reference_that_comes_after_the_fault_counts_once_the_capped_engine_agrees_with_it():
+    engine = Engine()
+    engine.check("batch_divergent", safe_batch_size=1)
+    later = [engine.check(verdict, max_batch_size=1, reference=REFERENCE) for verdict in ("inconclusive", "healthy")]
+    assert [(each.verdict, each.reference) for each in later] == [
+        ("batch_divergent", None),
+        ("batch_divergent", REFERENCE),
+    ]
+
+
 def test_a_safe_size_only_falls_and_the_sizes_seen_wrong_add_up():
     engine = Engine()
     seen = [engine.check("batch_divergent", safe_batch_size=size, sizes_wrong=(size + 1,)) for size in (4, 7, 2, 4)]

@@ -66,4 +66,4 @@ def test_all_200_get_a_verdict(triton, start_serve):
     print(
         f"{len(serve.samples())} series; idle CPU {(serve.metric('process_cpu_seconds_total') - cpu_seconds) / 20:.1%}"
     )
-    assert serve.json("/gate")["reason"] == "healthy: " + ", ".join(NAMES)
+    assert serve.json("/gate")["reason"].startswith(f"healthy: {', '.join(NAMES)}; there was no reference")

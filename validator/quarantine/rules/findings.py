@@ -88,6 +88,8 @@ def standing(known: Finding | None, fresh: ModelResult) -> ModelResult:
     stored = known.result
     if (fresh.verdict, fresh.safe_batch_size) == (stored.verdict, stored.safe_batch_size) and not stored.gross_errors:
         return replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional)
+    if stored.reference is None and fresh.verdict is Verdict.HEALTHY:  # One may have come since the fault was found.
+        stored = replace(stored, reference=fresh.reference)
     own = ("version", "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from")
     return replace(stored, **{key: getattr(fresh, key) for key in own})
 
