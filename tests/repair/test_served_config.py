@@ -14,6 +14,7 @@ from tests.support import client_infer
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.engines.facts import Toolchain, as_declared
+from validator.errors import UsageError
 from validator.modelconfig import parse_config, read_config
 from validator.repair.model_folder import write_models
 from validator.repair.problem import Request, pose
@@ -141,6 +142,19 @@ def test_a_named_config_is_replaced_when_the_repair_is_copied_over_it(by_path, w
     for file in ("configs/h100.pbtxt", "config.pbtxt"):
         config = read_config(folder / file)
         assert (config.max_batch_size, config.dynamic_batching.max_queue_delay_microseconds) == (4, 70)
+
+
+def test_the_placeholders_of_a_bucket_are_never_taken_for_the_models_files(repository, tmp_path):
+    settings = Settings(repository="s3://ml/models", state_dir=tmp_path / "state")
+    settings.repository[0].mkdir(parents=True)
+    mirrored, downloaded = (
+        write_model(each, "net", StandIn(toy_onnx())) for each in (*settings.repository, repository)
+    )
+
+    assert pose(Request(downloaded / "1/model.onnx", 4, name="net"), settings).served.folder == downloaded
+    for path in (Path("s3://ml/models/net/1/model.onnx"), mirrored / "1/model.onnx"):
+        with pytest.raises(UsageError, match=r"^s3://ml/models/net/1/model\.onnx is in a bucket; download"):
+            pose(Request(path, 4), settings)
 
 
 def simulated_plan(*version):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx
 
+from validator.buckets.paths import url_of
 from validator.engines.facts import ShapeRange
 from validator.engines.options import BuildOptions, flags_for
 from validator.errors import UsageError
@@ -49,6 +50,8 @@ class Problem:
 
 
 def pose(request: Request, settings: Settings) -> Problem:
+    if url := url_of(request.onnx_path) or url_of(request.model_config or ""):
+        raise UsageError(f"{url} is in a bucket; download the model's folder, and give the file there")
     path = request.onnx_path.absolute()
     signature = graph_signature(read_graph(path).graph)
     served = find_served(path, request.name, request.model_config, settings)

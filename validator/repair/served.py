@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from validator import modelconfig
+from validator.buckets.paths import url_of
 from validator.catalog.engine_files import engine_files
 from validator.catalog.folder import read_folder
 from validator.catalog.repository import model_folder, shadow_names, versions_on_disk
@@ -73,7 +74,9 @@ def _named_in(settings: Settings, onnx_path: Path) -> str | None:
 
 def _likely_folders(onnx_path: Path, name: str | None, settings: Settings) -> list[Path]:
     """The named model, the model whose version folder holds the file, and the one whose shadow does."""
-    named = model_folder(settings.repository, name) if name else None
+    # What stands for a bucket holds placeholders, which must not be copied as a model's files.
+    local = [repository for repository in settings.repository if not url_of(repository)]
+    named = model_folder(local, name) if name else None
     folders = [named] if named else []
     if version := _version_folder(onnx_path):
         home = version.parent
