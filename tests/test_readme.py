@@ -41,6 +41,11 @@ def test_the_commands_find_cap_and_release_a_faulty_model(repository, start_trit
     assert run(release).returncode == 0
     assert config.read_bytes() == original
     assert run(lint).returncode == 0
+    assert "run that `release`, and then **restart Triton**" in README
+    with connect(triton) as server:
+        assert server.config("segmenter").max_batch_size == 1
+    with connect(triton.restart()) as server:
+        assert server.config("segmenter").max_batch_size == 8
 
 
 @pytest.mark.slow

@@ -49,13 +49,16 @@ def test_serve_finds_a_wrong_engine_and_caps_a_batch_fault_by_override(bucket, r
     write_model(repository, "upscaler", WRONG)
     write_model(repository, "m", FAULTY)
     write_ensemble(repository, "outer", "m")
+    (repository / "outer/1/.keep").touch()  # A bucket has no empty folders.
     bucket.upload()
     before, triton = bucket.listing(), start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
 
     with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve:
         with losing_no_request(triton, "m", "outer"):
             serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
-        assert serve.wait_for_verdict("upscaler", "wrong")["reference"] == f"{bucket.url}/upscaler/1/model.onnx"
+        assert (
+            serve.wait_for_verdict("upscaler", "wrong")["reference"]["source"] == f"{bucket.url}/upscaler/1/model.onnx"
+        )
         assert served(server, "m", "outer", "upscaler") == [1, 1, 8]
         assert f"since {bucket.url} is a bucket, which is never written" in status(tmp_path, "--repository", bucket.url)
         assert [s.labels["remedy"] for s in serve.samples() if s.labels.get("remedy")] == ["cap", "cap"]
