@@ -202,7 +202,8 @@ def check_model(
     result = replace(result, engine_path=files[0] if len(files) == 1 else None, engine_sha256=sha256)
     result = with_coverage(result, pipeline, settings.models.get(name)) if pipeline else result
     result = result.under_cap(_former_limit(config, folder, settings))
-    return replace(result, next_step=repair_command(result, settings.for_model(name).precision))
+    next_step = repair_command(result, settings.for_model(name).precision, settings.model_config_name)
+    return replace(result, next_step=next_step)
 
 
 def _former_limit(config: ModelConfig, folder: Path | None, settings: Settings) -> int:

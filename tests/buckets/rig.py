@@ -1,6 +1,7 @@
 """A real S3 server (SeaweedFS) on loopback, and a relay through which the validator alone can lose it."""
 
 import json
+import os
 import select
 import socket
 import socketserver
@@ -49,8 +50,9 @@ class S3Server:
         }
         command = [conda_program("seaweedfs", "weed"), "server", "-s3", *(f"-{k}={v}" for k, v in flags.items())]
         self.port, self.log = ports["s3.port"], folder / "log"
+        one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # It waits 15 s before it makes more.
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=folder, env=os.environ | one_volume, stdout=log, stderr=log)
         self.store = S3Store(
             BUCKET,
             endpoint=f"http://127.0.0.1:{self.port}",

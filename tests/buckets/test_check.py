@@ -20,22 +20,39 @@ def check(triton, *arguments):
     return done, {model["name"]: model for model in json.loads(done.stdout)["models"]}
 
 
-def test_check_finds_a_wrong_engine_by_the_source_in_the_bucket(bucket, repository, start_triton):
+def test_check_finds_a_wrong_engine_by_the_source_in_the_bucket(bucket, repository, start_triton, tmp_path):
     write_model(repository, "upscaler", WRONG)
     source = repository / "upscaler/1/model.onnx"
     onnx.save(onnx.load(source), source, save_as_external_data=True, location="the weights #1.data")
     write_model(repository, "segmenter", FAULTY, reference=False)
     bucket.upload()
     triton = start_triton(repository=bucket.for_triton)
+    (tmp_path / "settings.yaml").write_text("model_config_name: h100")
 
-    done, models = check(triton, "--repository", bucket.url)
+    done, models = check(
+        triton,
+        "--repository",
+        bucket.url,
+        "--html",
+        tmp_path / "page.html",
+        "--evidence",
+        tmp_path / "evidence",
+        "--config",
+        tmp_path / "settings.yaml",
+    )
 
     assert (done.returncode, models["upscaler"]["verdict"]) == (1, "wrong"), done.stderr
     assert models["upscaler"]["engine_sha256"] == file_sha256(repository / "upscaler/1/model.plan")
     assert models["upscaler"]["engine_path"] == f"{bucket.url}/upscaler/1/model.plan"
     assert f"Reference: {bucket.url}/upscaler/1/model.onnx" in " ".join(done.stderr.split())
     assert f"--repository {bucket.url} segmenter" in " ".join(done.stderr.split())
-    assert "trees" not in done.stdout + done.stderr
+    assert models["upscaler"]["next_step"].startswith("triton-validator repair upscaler/1/model.onnx ")
+    assert models["upscaler"]["next_step"].endswith(
+        f"--model-config-name h100 --output ../repaired-upscaler  # in a download of {bucket.url}"
+    )
+    written = [tmp_path / "page.html", *tmp_path.glob("evidence/*/README.txt")]
+    assert len(written) == 3
+    assert "/trees/" not in "".join([done.stdout, done.stderr, *(path.read_text() for path in written)])
 
 
 @pytest.mark.slow
@@ -80,7 +97,12 @@ def test_lint_says_of_a_bucket_what_it_says_of_the_same_folder(bucket, repositor
 
     assert (code, output.replace(bucket.url, str(repository))) == command("lint", repository)
     assert code == 1
-    assert {line.split(":")[0] for line in output.splitlines()[:-1]} == {"narrow", "unparsable", "served", "pointer"}
+    assert {line.split(": ")[1] for line in output.splitlines() if line.startswith("error")} == {
+        "unparsable",
+        "served",
+        "pointer",
+    }
+    assert f"narrow: in its reference {bucket.url}/narrow/1/model.onnx" in output
 
 
 @pytest.mark.parametrize("verb", ["check", "serve", "lint"])

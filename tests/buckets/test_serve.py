@@ -1,6 +1,7 @@
 """`serve` and the commands that act, on a real Triton and a real S3 server. The engines are simulated."""
 
 import subprocess
+import time
 
 import pytest
 
@@ -64,10 +65,11 @@ def test_serve_finds_a_wrong_engine_and_caps_a_batch_fault_by_override(bucket, r
         assert [s.labels["remedy"] for s in serve.samples() if s.labels.get("remedy")] == ["cap", "cap"]
 
         triton.restart()
-        serve.wait_for(lambda: serve.metric("quarantine_reverts_total", model="m") and served(server, "m") == [1])
+        serve.wait_for(lambda: serve.metric("quarantine_reverts_total", model="m") and served(server, "m", "outer") == [1, 1])
         assert bucket.listing() == before
 
         write_model(repository, "m", RETRAINED)
+        time.sleep(1)  # Triton loads only what is newer than the override, and S3 counts in seconds.
         bucket.upload("m/**/*")
         server.load("m")
         healed = serve.wait_for_verdict("m", "healthy")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from validator.errors import InferenceError, ReferenceUnusable, SampleError
+from validator.errors import BucketError, InferenceError, ReferenceUnusable, SampleError
 from validator.examine.agreement import with_agreement
 from validator.examine.opener import Scope
 from validator.examine.outcome import with_sweeps
@@ -98,7 +98,7 @@ def examine(
         except ReferenceUnusable as error:
             # Other inputs, since a response cache may hold those that were sent before the reference failed.
             result = _search_shapes(result, prober, layout, None, replace(scope, seed=scope.seed + 1), options)
-            problem = str(error)
+            problem = error
         result = _mind_reference(result, problem, model, settings.require_reference)
     except InferenceError as error:
         gone = "unknown model" in str(error) or "not at ready state" in str(error)
@@ -154,12 +154,15 @@ def _without_outputs(result: ModelResult, outputs: Sequence[str], who_lacks: str
     return result.leaving(f"{named} against the reference", f"{who_lacks} the {named}")
 
 
-def _mind_reference(result: ModelResult, problem: str | None, model: ModelSettings, required: bool) -> ModelResult:
-    """Say when there was no reference. One that was named or required and did not run is never a pass."""
+def _mind_reference(
+    result: ModelResult, problem: ReferenceUnusable | None, model: ModelSettings, required: bool
+) -> ModelResult:
+    """Say when there was no reference. One that was named, required or out of reach is never a pass."""
     is_healthy = result.verdict is Verdict.HEALTHY
     if problem:
         note = f"the reference did not run: {problem}"
         insisted = model.reference is not None or (required and result.reference is None)
+        insisted |= isinstance(problem, BucketError)
     elif result.reference is None:
         note = "there is no reference" + ", so an engine that is wrong at every size would pass" * is_healthy
         insisted = required

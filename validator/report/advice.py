@@ -13,7 +13,7 @@ from validator.system.text import printable
 _PACKAGES = ("triton-validator", "onnxruntime-gpu", "onnxruntime", "tensorrt", "tritonclient", "numpy")
 
 
-def repair_command(result: ModelResult, precision: str | None) -> str | None:
+def repair_command(result: ModelResult, precision: str | None, config_name: str | None = None) -> str | None:
     if result.is_pipeline:
         return None
     if not (result.verdict.faulty and result.evidence and result.reference and result.reference.onnx_path):
@@ -29,6 +29,7 @@ def repair_command(result: ModelResult, precision: str | None) -> str | None:
     limit = max(result.max_batch_size or 0, result.evidence.size) if has_rows else 0
     command += ["--max-batch-size", str(limit), "--name", result.name]
     command += ["--precision", precision] if precision else []
+    command += ["--model-config-name", config_name] if config_name else []
     return shlex.join([*command, "--output", f"{'../' if tree else ''}repaired-{result.name}"]) + where
 
 

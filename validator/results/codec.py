@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from validator.buckets.paths import shown
 from validator.results import Agreement, ModelResult, ReferenceInfo, Report, Verdict
 from validator.results.impact import CapImpact
 
@@ -93,7 +94,7 @@ def _agreement(counts: Mapping[str, Any] | None, on: Mapping[str, Any]) -> Agree
 
 
 def _text(path: Path | None) -> str | None:
-    return str(path) if path else None
+    return shown(path) if path else None
 
 
 def _path(text: str | None) -> Path | None:
