@@ -12,7 +12,8 @@ def test_without_a_choice_every_model_is_loaded_and_each_member_before_its_ensem
     everything = select(models, Settings())
     assert (everything.checked, everything.loaded) == (("engine",), ("engine", "m_a", "m", "tokenizer"))
     assert select(models, Settings(exclude="m_a")).loaded == ("engine", "tokenizer")
-    assert select(models, Settings(model="engine")).loaded == ("engine",)
+    assert select(models, Settings(model="engine"), only_chosen=True).loaded == ("engine",)
+    assert select(models, Settings(model="engine")) == everything, "a settings file says only what to check"
 
 
 def test_lint_is_told_the_servers_default_limit(repository):

@@ -58,10 +58,10 @@ def test_everything_must_load_unless_models_are_chosen(repository, canary, tmp_p
     write_model(repository, "m", HEALTHY, reference=False)
     write_files(repository, {**python(), "@/1/model.py": "import no_such_tokenizers"}, "tokenizer")
     write_files(repository, python(), "sound")
-    (tmp_path / "settings.yaml").write_text("models: {tokenizer: {precision: fp32}}")
+    (tmp_path / "settings.yaml").write_text("model: [m]\nmodels: {tokenizer: {precision: fp32}}")
     finished, models = canary("--config", tmp_path / "settings.yaml")
     assert (finished.returncode, verdicts(models)) == (3, {"m": "healthy", "tokenizer": "inconclusive"})
-    assert "No module named 'no_such_tokenizers'" in models["tokenizer"]["reason"]
+    assert models["tokenizer"]["reason"].endswith("No module named 'no_such_tokenizers'")
     finished, models = canary("--model=m")
     assert (finished.returncode, verdicts(models)) == (0, {"m": "healthy"})
 

@@ -32,15 +32,17 @@ class Canary:
     launch: Launch
     max_batch_size: int | None = None
     retrained: bool = False
+    only_chosen: bool = False
+    """By `--model`. The `model` of a settings file says what to check, and production still loads the rest."""
 
     def findings(self, release: str | None) -> list[Finding]:
-        """With no `model` setting, about every folder that is not excluded: any one can keep Triton from starting."""
+        """Unless `only_chosen`, about every folder that is not excluded: any one can keep Triton from starting."""
         everything = [name for name in self.repository.models if name not in self.settings.exclude]
-        concerned = select(self.repository, self.settings).loaded if self.settings.model else everything
+        concerned = select(self.repository, self.settings, True).loaded if self.only_chosen else everything
         return lint(self.repository, self.settings, release, concerned, self.launch.default_max_batch_size)
 
     def run(self, on_step: Callable[[ProbeEvent], None]) -> Report:
-        selection = select(self.repository, self.settings)
+        selection = select(self.repository, self.settings, self.only_chosen)
         if not selection.checked:
             return Report((), error=self._why_nothing_to_check(selection))
         try:
@@ -102,6 +104,9 @@ class Canary:
         except TritonError as error:
             # For a config that it refuses, Triton gives the cause only in its log.
             lines = " | ".join(complaints_since(triton, offset)) or error.detail.strip()
+            # A Python model's traceback comes first there, and would bury its cause.
+            cause, is_python, _ = error.detail.partition("\n\nAt:")
+            lines = " ".join(cause.split()) if is_python else lines
             return ModelResult(name, "", Verdict.INCONCLUSIVE, f"Triton could not load it: {lines}", errored=True)
         return None
 

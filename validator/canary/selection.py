@@ -30,7 +30,7 @@ class Selection:
         return (*self.checked, *self.shadows, *self.others)
 
 
-def select(repository: Repository, settings: Settings) -> Selection:
+def select(repository: Repository, settings: Settings, only_chosen: bool = False) -> Selection:
     models = repository.models
     # A config that cannot be read may be an engine's.
     engines = [name for name, model in models.items() if model is None or model.is_engine]
@@ -40,7 +40,7 @@ def select(repository: Repository, settings: Settings) -> Selection:
     checked = [name for name in with_members(wanted, repository.members) if name in models]
     shadows = [shadow for name in wanted for shadow in _shadows(name, repository, settings)]
     shadows = [name for name in dict.fromkeys(shadows) if name not in checked and name not in settings.exclude]
-    everything = [] if settings.model else with_members(list(models), repository.members)
+    everything = [] if only_chosen else with_members(list(models), repository.members)
     rest = (name for name in everything if name in models and name not in (*checked, *shadows))
     others = [name for name in rest if not _excluded_part(name, repository, settings)]
     return Selection(tuple(chosen), tuple(checked), tuple(shadows), tuple(others))

@@ -91,7 +91,8 @@ def _canary(directory: Path, flags: dict[str, Any]) -> Canary:
     settings = options.settings_from(flags)
     if name := settings.model_config_name:
         launch = replace(launch, arguments=(*launch.arguments, f"--model-config-name={name}"))
-    return Canary(read_repository(directory, name).unsplit(), settings, launch, max_batch_size, retrained)
+    repository = read_repository(directory, name).unsplit()
+    return Canary(repository, settings, launch, max_batch_size, retrained, only_chosen=bool(flags["model"]))
 
 
 def _launch(directory: Path, flags: dict[str, Any]) -> Launch:
