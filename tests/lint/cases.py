@@ -342,6 +342,8 @@ NODES = {
     "attribute missing": ("y = Cast(x)", "onnx-node"),
     "mixed types": ("i = Cast<to = 7>(x) y = Add(x, i)", "onnx-node"),
     "cycle": ("h = Relu(y) y = Add(x, h)", "onnx-node"),
+    "operator that Microsoft lacks": ("y = com.microsoft.NoSuch(x)", "onnx-node"),
+    "too few inputs for Microsoft's": ("y = com.microsoft.BiasGelu(x)", "onnx-node"),
     # ONNX's own checker refuses the next two.
     "unsorted": ("y = Relu(h) h = Relu(x)", None),
     "operator of the runtime's own": ("s = ReduceMean(x) y = SimplifiedLayerNormalization(x, s)", None),

@@ -58,6 +58,13 @@ def test_a_label_file_that_is_too_short_is_a_warning(repository, content, dims, 
     assert findings == ([("warning", "labels-short", True)] if count else [])
 
 
+def test_a_list_of_class_ids_may_be_longer_than_its_labels(repository):
+    write_files(repository, labelled(dims="[100]") | {"@/labels.txt": LABELS})
+    (config,) = repository.glob("*/config.pbtxt")
+    config.write_text(config.read_text().replace("TYPE_FP32", "TYPE_INT32"))
+    assert found(repository) == []
+
+
 @pytest.mark.parametrize(("shared", "codes"), [("false", ["state-order"]), ("true", [])])
 def test_states_whose_names_sort_differently(repository, shared, codes):
     states = (

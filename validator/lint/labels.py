@@ -7,6 +7,7 @@ from validator.buckets.files import readable
 from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.releases import refused_by
+from validator.modelconfig.traits import type_name
 
 
 def check_labels(model: ModelFolder, release: str | None) -> Problems:
@@ -43,4 +44,4 @@ def is_inside(path: Path, folder: Path) -> bool:
 def _classes(output: Any) -> int:
     """0 unless it is a list of scores. A detector's grid has labels too, for clients that read the file themselves."""
     sizes = [size for size in output.dims if size > 1]
-    return int(sizes[0]) if len(sizes) == 1 else 0
+    return int(sizes[0]) if len(sizes) == 1 and type_name(output.data_type).startswith(("TYPE_FP", "TYPE_BF")) else 0

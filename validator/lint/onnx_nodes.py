@@ -11,7 +11,7 @@ import onnx
 from validator.engines.isolation import ChildFailed, call_isolated
 from validator.onnx_file import graphs_in
 
-_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml")
 _LOAD_SECONDS = 120
 _NOT_ABOUT_NODES = ("ir version", "under development", "external data")
 """On these our ONNX Runtime may differ from Triton's."""
