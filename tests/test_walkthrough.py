@@ -122,7 +122,8 @@ def test_from_a_first_check_to_the_fixed_engine(repository, tmp_path, start_trit
         assert right_rows(8) == 8
         assert "refuses" not in shown("TritonValidatorFaultContained", "split and answered")
 
-        reader.sees(reader.run())  # The incident.
+        # The incident. It says "about" if the sidecar saw the command's own request just before a reload.
+        reader.sees(reader.run().replace("about ", ""))
         assert "segmenter" in (tmp_path / "incident.html").read_text()
         assert 'exposed_rows_total{model="segmenter",version="1"} 400.0' in call("GET", listen, "/metrics").text
 

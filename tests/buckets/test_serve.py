@@ -65,7 +65,9 @@ def test_serve_finds_a_wrong_engine_and_caps_a_batch_fault_by_override(bucket, r
         assert [s.labels["remedy"] for s in serve.samples() if s.labels.get("remedy")] == ["cap", "cap"]
 
         triton.restart()
-        serve.wait_for(lambda: serve.metric("quarantine_reverts_total", model="m") and served(server, "m", "outer") == [1, 1])
+        serve.wait_for(
+            lambda: serve.metric("quarantine_reverts_total", model="m") and served(server, "m", "outer") == [1, 1]
+        )
         assert bucket.listing() == before
 
         write_model(repository, "m", RETRAINED)

@@ -59,3 +59,31 @@ def test_a_capped_engine_needs_one_too_and_readiness_then_stays(repository, star
         server.load("later")
     serve.wait_for_verdict("later", "healthy")
     assert serve.request(READY)[0] == (200 if reference else 503)
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "said"),
+    [
+        (Fault("crash", from_size=1), {}, "m is inconclusive"),
+        (Fault("scale", 0.12, from_size=1), {}, "m is suspect"),
+        (Fault(from_size=1), {"on_wrong": "unload"}, "m is wrong, and out of service"),
+        (Fault(from_size=1), {"on_wrong": "fallback"}, "ready\n"),
+    ],
+    ids=["fails", "suspect", "unloaded", "served from its source"],
+)
+def test_readiness_wants_every_model_served_rightly(repository, start_triton, start_serve, fault, settings, said):
+    put_model(repository, "neighbour", reference=True)
+    put_model(repository, "m", fault, reference=True)
+    triton = start_triton("explicit", "--load-model=*")
+    serve = start_serve(triton.address, "--repository", repository, defaults=settings)
+    serve.wait_for(lambda: serve.request("/readyz")[0] == 200)
+    serve.wait_for(lambda: said in serve.request(READY)[1])
+    assert (serve.request(READY)[0] == 200) == (said == "ready\n")
+
+
+def test_a_passing_gate_names_the_engines_that_it_cannot_check(repository, start_triton, start_serve):
+    put_model(repository, "good", reference=True)
+    put_model(repository, "stateful", config=toy_config(extra="sequence_batching {}"))
+    serve = start_serve(start_triton().address, "--repository", repository)
+    serve.wait_for(lambda: outcome(serve, REQUIRING) == (True, True))
+    assert serve.json(REQUIRING)["reason"] == "healthy: good; served, but of a kind that cannot be checked: stateful"

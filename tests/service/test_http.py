@@ -143,7 +143,7 @@ def test_the_reason_names_the_models_that_had_no_reference(serve):
 
 @pytest.mark.parametrize(("required", "status"), [("true", 412), (True, 412), ("false", 200), (None, 412)])
 def test_flagger_can_require_a_reference_in_its_metadata(serve, required, status):
-    body = json.dumps({"metadata": {"require_reference": required}}).encode()
+    body = json.dumps({"metadata": {"require_reference": required, "requiredBy": "ml"}}).encode()
     assert serve.request("/gate/strict?model=net%2Cv2%2B", "POST", body)[0] == status
 
 

@@ -46,7 +46,7 @@ def decide(
     except (BucketError, TritonError) as error:
         return Decision(False, False, str(error), results)
     for result in results:
-        if result.name not in outdated and (result.verdict in _DEFINITE or _is_ruled_out(result, names)):
+        if result.name not in outdated and (result.verdict in _DEFINITE or (names and _cannot_be_probed(result))):
             return Decision(False, True, _describe(result), results)
     healthy = [result for result in results if result.verdict is Verdict.HEALTHY and result.name not in outdated]
     unreferenced = [result for result in healthy if result.reference is None]
@@ -61,19 +61,31 @@ def decide(
     ]
     if doubts or not healthy:
         return Decision(False, False, doubts[0] if doubts else "no model has been checked", results)
-    caveat = f"; there was no reference for {_names(unreferenced)}, so an engine that is wrong at every size would pass"
-    return Decision(True, True, f"healthy: {_names(healthy)}{caveat if unreferenced else ''}", results)
+    reason = f"healthy: {_names(healthy)}"
+    if unreferenced:
+        reason += (
+            f"; there was no reference for {_names(unreferenced)}, so an engine that is wrong at every size would pass"
+        )
+    if unprobeable := list(filter(_cannot_be_probed, results)):
+        reason += f"; served, but of a kind that cannot be checked: {_names(unprobeable)}"
+    return Decision(True, True, reason, results)
 
 
-def why_not_referenced(snapshot: Snapshot) -> str | None:
-    """For readiness, which lets more than `healthy` through. Only a `wrong` engine has nothing left to hide."""
-    served = [view.result for view in snapshot.views if view.engine and view.result.reference is None]
-    unreferenced = [result for result in served if result.verdict not in (Verdict.SKIPPED, Verdict.WRONG)]
+def why_not_proven(snapshot: Snapshot) -> str | None:
+    """For readiness once every fault is contained: each model must be served, and known to give right answers."""
+    for view in snapshot.views:
+        result, status = view.result, snapshot.quarantines.get(view.result.name)
+        if result.verdict.faulty and not view.engine and not (status and status.action == "fallback"):
+            return f"{result.name} is {result.verdict}, and out of service"
+        if result.verdict in (Verdict.SUSPECT, Verdict.INCONCLUSIVE):
+            return _describe(result)
+    served = (view.result for view in snapshot.views if view.engine and view.result.verdict is not Verdict.SKIPPED)
+    unreferenced = [result for result in served if result.reference is None]
     return _want_of_reference(unreferenced) if unreferenced else None
 
 
 def _want_of_reference(results: Sequence[ModelResult]) -> str:
-    causes = (_describe(result) for result in results if result.errored or result.verdict is Verdict.INCONCLUSIVE)
+    causes = (_describe(result) for result in results if result.errored)
     advice = "put the ONNX source beside the plan, serve it as NAME_shadow, or set `reference`"
     return f"a reference is required, and there was none for {_names(results)}; {next(causes, advice)}"
 
@@ -92,9 +104,9 @@ def _describe(result: ModelResult) -> str:
     return f"{result.name} is {result.verdict}: {result.reason}"
 
 
-def _is_ruled_out(result: ModelResult, names: Sequence[str]) -> bool:
-    """Asked for by name, and served, but of a kind that is never checked."""
-    return bool(names) and result.verdict is Verdict.SKIPPED and result.max_batch_size is not None
+def _cannot_be_probed(result: ModelResult) -> bool:
+    """Served, but of a kind that is never checked."""
+    return result.verdict is Verdict.SKIPPED and result.max_batch_size is not None
 
 
 def _unchecked(name: str, results: Sequence[ModelResult]) -> bool:

@@ -1,6 +1,7 @@
 """The HTTP answers. None changes anything, and none waits for the worker."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from http import HTTPStatus
@@ -13,7 +14,7 @@ from prometheus_client import generate_latest
 from validator.results import Report
 from validator.results.codec import report_json, result_json
 from validator.service.http.faults import FaultLabeller
-from validator.service.http.gate import Decision, decide, why_not_referenced
+from validator.service.http.gate import Decision, decide, why_not_proven
 from validator.service.http.metrics import registry_for
 from validator.service.snapshot import Snapshot
 from validator.settings import Settings
@@ -65,7 +66,7 @@ class Routes:
         """`server` is a connection of the routes' own, with a short deadline."""
         self._worker, self._server, self._settings = worker, server, settings
         self._registry = registry_for(lambda: worker.snapshot, FaultLabeller(server, settings))
-        self._has_been_referenced = False
+        self._has_been_proven = False
         self.by_path: Mapping[str, Mapping[str, Route]] = {
             "/metrics": {"GET": self._metrics},
             "/healthz": {"GET": self._health},
@@ -92,10 +93,10 @@ class Routes:
         snapshot, has_been_ready = self._worker.snapshot, self._worker.has_been_ready
         reason = snapshot.why_not_ready()
         if required:
-            reason = reason or why_not_referenced(snapshot)
+            reason = reason or why_not_proven(snapshot)
             if reason is None:
-                self._has_been_referenced = True
-            has_been_ready = self._has_been_referenced
+                self._has_been_proven = True
+            has_been_ready = self._has_been_proven
         if has_been_ready or reason is None:
             return text(HTTPStatus.OK, "ready")
         return text(HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {reason}")
@@ -153,7 +154,7 @@ def _asked_in_body(body: bytes) -> list[tuple[str, str]]:
 
 def _requires_reference(asked: list[tuple[str, str]]) -> bool:
     """Other keys may be anyone's, but a near miss must not pass for the default."""
-    said = {f"{key}={value.lower()}" for key, value in asked if key.lower().startswith("require")}
+    said = {f"{key}={value.lower()}" for key, value in asked if re.match("requ.*ref", key.lower())}
     if unknown := said - {"require_reference=true", "require_reference=false"}:
         raise ValueError(f"expected require_reference=true or false, not {min(unknown)!r}")
     return "require_reference=true" in said
