@@ -45,6 +45,10 @@ class BucketError(ReferenceUnusable):
     """A bucket cannot be read, or its files cannot be kept here. It may hold a reference, so no check passes."""
 
 
+class BucketOutage(BucketError):
+    """Its last listing failed, so what we know of it may not be what Triton sees."""
+
+
 class TritonError(ValidatorError):
     """Triton answered with an error. `code` is the gRPC status name and `detail` Triton's own words."""
 

@@ -78,8 +78,9 @@ class S3Server:
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Notes each request's first line. While `is_cut`, it drops every connection."""
+    """Notes each request's first line. While `is_cut`, it drops every connection; while `hangs`, it never answers."""
 
+    hangs = False
     daemon_threads = True
 
     def __init__(self, port):
@@ -95,7 +96,8 @@ class Relay(socketserver.ThreadingTCPServer):
                         return
                     if end is client:
                         self.requests.append(data.partition(b" HTTP/")[0].decode(errors="replace"))
-                    (server if end is client else client).sendall(data)
+                    if not self.hangs:
+                        (server if end is client else client).sendall(data)
 
     def reads_of(self, ending):
         return sum(request.endswith(ending) for request in self.requests)

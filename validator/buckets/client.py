@@ -39,6 +39,7 @@ _CREDENTIALS = {
 }
 """Any one line will do. With none, the library would ask the host's metadata service, which nobody told us to."""
 _ANONYMOUS = {"s3": "AWS_SKIP_SIGNATURE", "gs": "GOOGLE_SKIP_SIGNATURE", "as": "AZURE_SKIP_SIGNATURE"}
+_ONE_WORD = re.compile(r"(AWS|AZURE)_\w*(KEY|KEY_ID|TOKEN|SECRET|REGION|ENDPOINT|ENDPOINT_URL)")
 
 
 class Version(NamedTuple):
@@ -83,6 +84,9 @@ class Bucket:
             yield from result.stream(2**22)
 
     def _require_credentials(self, scheme: str) -> None:
+        for name, value in os.environ.items():
+            if _ONE_WORD.fullmatch(name) and name.startswith(_ANONYMOUS[scheme][:3]) and re.search(r"[^!-~]", value):
+                raise UsageError(f"{name} holds a space, a line break or another stray character; remove that")
         choices = [line.split() for line in _CREDENTIALS[scheme]]
         is_public = os.environ.get(_ANONYMOUS[scheme], "").lower() == "true"
         if not (is_public or any(all(map(os.environ.get, names)) for names in choices)):
@@ -99,10 +103,16 @@ class Bucket:
             yield
         except (BaseError, OSError, ValueError) as error:
             raise BucketError(f"cannot read {self._url}{key and f'/{key}'}: {self._cause(str(error))}") from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+                raise
+            raise BucketError(f"cannot read {self._url}: check its address, and the variables for it") from None
 
     def _cause(self, error: str) -> str:
         """Never the server's whole answer, which can quote the signed request with its token."""
         status, code = re.search(r"status code: (\d{3})", error), re.search(r"<Code>(\w+)</Code>", error)
+        if status is None and (key := re.search(r'path "(.*?)"', error, re.IGNORECASE | re.DOTALL)):
+            return f"the object {key[1]!r} has a name that no file can have; rename or delete it"
         if status is None:
             first = re.sub(r"\?\S*| in [\d.]+.?s\b[^-]*", " ", error.partition("\n")[0])
             words = re.findall(r'(?:message: |Connect\w*\(\s*)"([^"\n]+)"', error)

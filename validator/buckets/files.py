@@ -3,39 +3,55 @@
 import functools
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from validator.buckets.layout import is_text
 from validator.buckets.mirror import Mirror
 from validator.buckets.paths import tree_of
-from validator.errors import BucketError
+from validator.errors import BucketError, BucketOutage
 from validator.system.files import Stamp, file_sha256, stamp
 
 log = logging.getLogger(__name__)
 
-_mirror = functools.cache(Mirror)
+_opened: dict[Path, Mirror] = {}
+
+
+def _mirror(tree: Path) -> Mirror:
+    return _opened.get(tree) or _opened.setdefault(tree, Mirror(tree))
 
 
 def _mirrors(paths: Iterable[Path | str]) -> list[Mirror]:
     return list(map(_mirror, dict.fromkeys(filter(None, (tree_of(Path(path)) for path in paths)))))
 
 
-def refresh(paths: Iterable[Path | str], cache_size: int) -> None:
-    """Catch up with the buckets that hold `paths`. Due before any other call here. Raises the first failure."""
-    failures = []
+def refresh(paths: Iterable[Path | str], cache_size: int, retry: bool = False) -> None:
+    """Catch up with the buckets that hold `paths`. Due before any other call here. Raises the first outage."""
+    paths = list(paths)
     for mirror in _mirrors(paths):
         mirror.cache_size = cache_size
-        try:
-            mirror.refresh()
-        except BucketError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
+        with suppress(BucketOutage):
+            mirror.refresh(retry)
+    if outage := outage_of(paths):
+        raise BucketOutage(outage)
 
 
-def behind(paths: Iterable[Path]) -> list[Path]:
-    """Those whose last refresh failed."""
-    return [path for path in paths if any(mirror.is_behind for mirror in _mirrors([path]))]
+def outage_of(paths: Iterable[Path | str]) -> str:
+    return next((mirror.outage for mirror in _mirrors(paths) if mirror.outage), "")
+
+
+def recover() -> None:
+    for mirror in [mirror for mirror in list(_opened.values()) if mirror.outage]:
+        mirror.recover()
+
+
+def changed_at(path: Path) -> float:
+    """0 for a missing file. A placeholder is only as old as our first sight of its object."""
+    tree, found = tree_of(path), stamp(path)
+    seconds = found.changed_ns / 1e9 if found else 0.0
+    with suppress(BucketError):
+        return min(seconds, _mirror(tree).uploaded_at(path)) if tree else seconds
+    return seconds
 
 
 def is_placeholder(path: Path) -> bool:
@@ -57,7 +73,7 @@ def sha256_of(path: Path) -> str | None:
     try:
         return _object_sha256(tree, path, stamp(path))
     except BucketError as error:
-        log.warning("%s", error)
+        log.log(logging.DEBUG if isinstance(error, BucketOutage) else logging.WARNING, "%s", error)
         return None
 
 

@@ -5,10 +5,12 @@ import hashlib
 import json
 import os
 import shutil
+import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +19,10 @@ from validator.buckets.cache import make_room
 from validator.buckets.client import Bucket, Version
 from validator.buckets.layout import Layout, is_text, layout_of
 from validator.buckets.paths import shown
-from validator.errors import BucketError
+from validator.errors import BucketError, BucketOutage
 from validator.system.files import stamp, write_whole
+
+_RETRY_SECONDS = 5
 
 
 class _Entry(NamedTuple):
@@ -33,28 +37,59 @@ class Mirror:
         self._tree, self._url, self._home = tree, shown(tree), tree.parents[1]
         self._listing, self._cache = self._home / "listings" / tree.name, self._home / "cache"
         self.cache_size = 0
-        self.is_behind = False
-        """The last refresh failed, so the tree may not be what Triton sees."""
+        self.outage = ""
+        """Why the last refresh failed. Every call then fails at once, since each could hang for many seconds."""
+        self._refreshing = threading.Lock()
+        self._asking: threading.Thread | None = None
+        self._has_answered = False
 
     @cached_property
     def _bucket(self) -> Bucket:
         return Bucket(self._url)
 
-    def refresh(self) -> None:
-        try:
-            bucket = self._bucket
-            with self._locked("trees") as scratch:
-                self._follow(layout_of(self._url, bucket.objects()), scratch)
-        except BaseException:
-            self.is_behind = True
-            raise
-        self.is_behind = False
+    def refresh(self, retry: bool = False) -> None:
+        """Only `retry` ends an outage."""
+        with self._refreshing:
+            if not retry:
+                self._require_no_outage()
+            try:
+                bucket = self._bucket
+                with self._locked("trees") as scratch:
+                    self._follow(layout_of(self._url, bucket.objects()), scratch)
+            except BucketError as error:
+                self.outage = str(error)
+                raise BucketOutage(self.outage) from None
+            self.outage = ""
+
+    def recover(self) -> None:
+        """Call it often during an outage. It tries again only once the bucket has answered another thread."""
+        if self._has_answered:
+            self._has_answered = False
+            with suppress(BucketOutage):
+                self.refresh(retry=True)
+        elif not (self._asking and self._asking.is_alive()):
+            self._asking = threading.Thread(target=self._ask, daemon=True)
+            self._asking.start()
+
+    def _ask(self) -> None:
+        time.sleep(_RETRY_SECONDS)
+        with suppress(BucketError):
+            self._has_answered = any(self._bucket.objects())
+
+    def _require_no_outage(self) -> None:
+        if self.outage:
+            raise BucketOutage(self.outage)
+
+    def uploaded_at(self, path: Path) -> float:
+        """At the latest, since S3 counts in whole seconds."""
+        return self._entry(path).version.modified + 1
 
     def sha256(self, path: Path) -> str:
         """The object is read once, and not kept."""
         key, entry = self._key(path), self._entry(path)
         if entry.sha256:
             return entry.sha256
+        self._require_no_outage()
         digest = hashlib.sha256()
         for block in self._bucket.read(key, entry.version):
             digest.update(block)
@@ -65,6 +100,7 @@ class Mirror:
 
     def fetch(self, paths: Sequence[Path]) -> list[Path]:
         """Real copies, which lie to each other as `paths` do. Each has its placeholder's mtime, to show its version."""
+        self._require_no_outage()
         with self._locked("trees"):
             wanted = [(self._key(path), self._entry(path).version, path.stat().st_mtime_ns) for path in paths]
         copies = [self._cache / self._tree.name / key for key, _, _ in wanted]

@@ -79,5 +79,7 @@ def locate(url: str) -> Location:
     if parts is None or (protocol and scheme != "s3") or {".", ".."}.intersection(rest.split("/")):
         raise ValueError(f"give a folder, or {_FORMS}; credentials belong in variables")
     host = parts[1].removesuffix("/")
+    if int(host.partition(":")[2] or 0) >= 2**16:
+        raise ValueError("a port is at most 65535")
     host = f"{protocol or 'http'}://{host}" if host and scheme == "s3" else host.removesuffix(".blob.core.windows.net")
     return Location(scheme, host, parts[2], parts[3].removeprefix("/"))

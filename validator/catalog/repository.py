@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from validator.buckets.files import refresh
+from validator.buckets.files import outage_of, refresh
 from validator.errors import BucketError, UsageError
 from validator.modelconfig import ModelConfig
 from validator.settings import Settings
@@ -17,9 +17,9 @@ _ENGINE_ENDINGS = ("_trt", "_tensorrt", "_plan")
 
 def open_repositories(settings: Settings) -> None:
     """Catch up with any bucket, and refuse a repository that cannot be read."""
-    refresh(settings.repository, settings.bucket_cache_size)
+    refresh(settings.repository, settings.bucket_cache_size, retry=True)
     with suppress(BucketError):  # It concerns only the models that name such a reference, and their checks say so.
-        refresh(settings.reference_paths, settings.bucket_cache_size)
+        refresh(settings.reference_paths, settings.bucket_cache_size, retry=True)
     for repository in settings.repository:
         if not os.access(repository, os.R_OK | os.X_OK) or not repository.is_dir():
             raise UsageError(
@@ -33,6 +33,12 @@ def model_folder(repositories: Sequence[Path], name: str) -> Path | None:
     return next(
         (root / name for root in repositories if os.access(root / name, os.X_OK) and (root / name).is_dir()), None
     )
+
+
+def outage_for(repositories: Sequence[Path], name: str) -> str:
+    """Why the model's files are not known. A model on a disk needs no bucket."""
+    folder = model_folder(repositories, name)
+    return outage_of([folder] if folder else repositories)
 
 
 def existing_file(path: Path) -> Path | None:

@@ -49,7 +49,7 @@ def command(
 
     settings = options.settings_from(flags | {"repository": (directory,) if is_url(directory) else ()})
     directory = settings.repository[0] if is_url(directory) else directory
-    refresh([directory], settings.bucket_cache_size)
+    refresh([directory], settings.bucket_cache_size, retry=True)
     repository = read_repository(directory, settings.model_config_name)
     findings = lint(repository, settings, triton_release, default_max_batch_size=default_max_batch_size)
     errors = sum(finding.is_error for finding in findings)

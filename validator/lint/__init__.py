@@ -41,7 +41,7 @@ def lint(
     if not repository.models:
         message = f"{shown(repository.path)} holds no model folder, so nothing was checked; is it the right path?"
         return [Finding.of("", Caution.EMPTY_REPOSITORY, message)]
-    refresh(settings.reference_paths, settings.bucket_cache_size)
+    refresh(settings.reference_paths, settings.bucket_cache_size, retry=True)
     settings = settings.model_copy(update={"repository": (repository.path,)})
     findings = [finding for finding in repository.unread if only is None or finding.model in only]
     findings += (*check_names(repository, settings), *check_named_files(repository, settings, only))

@@ -1,20 +1,23 @@
 """Look at the repositories and at Triton. Nothing here changes either."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.buckets.files import refresh
+from validator.buckets.files import outage_of, refresh
 from validator.catalog.engine_files import engine_files, engine_sha256
-from validator.catalog.repository import model_folder, versions_to_serve
+from validator.catalog.repository import model_folder, outage_for, versions_to_serve
+from validator.errors import BucketOutage
 from validator.modelconfig import ModelConfig
+from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
 from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER
 from validator.modelconfig.traits import uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.observed import Mode, Observed
-from validator.quarantine.state.record import Quarantine, State
+from validator.quarantine.state.record import Key, Quarantine, State
 from validator.quarantine.state.status import belonging_to
 from validator.settings import Settings
 from validator.system.files import stamp
@@ -41,7 +44,8 @@ class World:
 
 def observe(record: Quarantine, state: State, world: World) -> Change:
     key, triton = record.key, world.triton
-    refresh(key.repositories, world.settings.bucket_cache_size)
+    with suppress(BucketOutage):
+        refresh(key.repositories, world.settings.bucket_cache_size)
     neighbours = belonging_to(state.quarantines, key.repositories, key.triton)
     seen = Observed(
         world.mode,
@@ -76,7 +80,17 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         if triton and second not in seen.served:
             loading = frozenset(entry.name for entry in triton.server.index() if entry.state == "LOADING")
             seen = replace(seen, second_failure=triton.load_failure(second), loading=loading)
-    return Change(record, seen, world.settings)
+    return Change(record, replace(seen, outage=_outage(key, seen)), world.settings)
+
+
+def _outage(key: Key, seen: Observed) -> str:
+    """Only of the models that a change could load."""
+    if not outage_of(key.repositories):
+        return ""
+    members = {name: members_of(file.source.current) for name, file in seen.files.items()}
+    members |= {name: members_of(served.config) for name, served in seen.served.items()}
+    concerned = with_members([key.model, *ensembles_above(key.model, members)], members)
+    return max(outage_for(list(map(Path, key.repositories)), name) for name in concerned)
 
 
 def _hashes(folder: Path, config: ModelConfig, versions: Sequence[str]) -> dict[str, str | None]:

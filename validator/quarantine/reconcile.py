@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from validator.errors import Rejected
+from validator.buckets.paths import url_of
+from validator.errors import BucketOutage, Rejected
 from validator.history.recorder import Recorder
 from validator.quarantine.effects.container import RestartFailed, restart
 from validator.quarantine.effects.perform import perform
@@ -46,7 +47,7 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     """The change that would put `wanted` in force. Raises `Refused` where that is not safe, and saves nothing."""
     record = replace(record, key=key_for(world.settings, record.model, record.key))
     record = policy.attempting(record, record.desired.wanted).with_applied(vetted="")
-    change = observe(record, state, world)
+    change = _in_full_view(record, state, world)
     # Only in explicit mode can we learn whether a plan that replaced the faulty one is being served.
     if record.desired.by_hand and (change.seen.mode == "explicit" or not change.seen.doubted):
         record = policy.about(record, hashes_of(change.engines))
@@ -56,11 +57,18 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     return observe(record, state, world)
 
 
+def _in_full_view(record: Quarantine, state: State, world: World) -> Change:
+    change = observe(record, state, world)
+    if change.seen.outage:
+        raise BucketOutage(change.seen.outage)
+    return change
+
+
 def whom_it_hits(change: Change, recorder: Recorder | None) -> list[str]:
     """For a cap that is about to be made. Afterwards the statistics are gone, and refusals are counted nowhere."""
     wanted = change.record.desired.wanted
     impact = recorder.impact(change.model, wanted.limit) if recorder and wanted.action == "cap" else None
-    return impact.sentences() if impact else []
+    return impact.sentences(can_split=not (change.file and url_of(change.file.folder))) if impact else []
 
 
 def impose(record: Quarantine, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
@@ -69,7 +77,8 @@ def impose(record: Quarantine, locked: LockedState, world: World, patient: bool 
 
 
 def lift(record: Quarantine, why: str, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
-    observe(record, locked.state, world).diff()  # Refuses, before anything is recorded, a config that no longer parses.
+    # Refuses, before anything is recorded, a config that no longer parses.
+    _in_full_view(record, locked.state, world).diff()
     locked.audit(record.model, "release by force" if record.desired.phase == "forced" else "release", why)
     return reconcile(record, locked, world, patient)
 

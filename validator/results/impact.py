@@ -35,7 +35,7 @@ class CapImpact:
     def lowered(self) -> list[Callers]:
         return [each for each in self.callers[1:] if each.max_batch_size > self.cap]
 
-    def sentences(self) -> list[str]:
+    def sentences(self, can_split: bool = True) -> list[str]:
         """All but which ensembles are lowered, which a quarantine's plan says for itself."""
         lines = [
             f"Clients of {each.model} send {each.rows_per_request:g} row{'s' * (each.rows_per_request != 1)} a request "
@@ -48,4 +48,4 @@ class CapImpact:
             return ["Triton has counted no client's request since the last load, so whom a cap hits is not known."]
         lines.append("That is an estimate, from Triton's statistics since the last load, less the probes we know of.")
         instead = "To refuse nobody, use `quarantine --action split`, or `on_batch_divergent: split` under `defaults`."
-        return lines + [instead] * self.refuses_clients
+        return lines + [instead] * (can_split and self.refuses_clients)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from validator.buckets.files import behind, refresh
+from validator.buckets.files import outage_of
 from validator.buckets.paths import shown
 from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
-from validator.errors import ReferenceUnusable, TritonError
+from validator.catalog.repository import outage_for
+from validator.errors import BucketOutage, ReferenceUnusable, TritonError
 from validator.results import ReferenceInfo
 from validator.runners.base import Reference, Reply
 from validator.runners.cached import AnswerCache, CachedReference
@@ -55,7 +56,8 @@ def _open(
 ) -> Reference | None:
     named = settings.for_model(name).reference
     # What we last saw of a bucket may lack a reference, or hold an older engine's.
-    refresh(behind([*settings.repository, *([named.path] if named and named.path else [])]), settings.bucket_cache_size)
+    if outage := outage_for(settings.repository, name) or outage_of([named.path] if named and named.path else []):
+        raise BucketOutage(outage)
     path = reference_file(settings, name, version)
     file = stack.enter_context(closing(CachedReference(path, settings, cache))) if path else None
     if named and named.model:

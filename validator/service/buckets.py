@@ -2,9 +2,10 @@
 
 import logging
 import time
+from contextlib import suppress
 
-from validator.buckets.files import refresh
-from validator.errors import BucketError
+from validator.buckets.files import outage_of, recover, refresh
+from validator.errors import BucketOutage
 from validator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -19,17 +20,19 @@ class BucketWatch:
         self._problem = ""
 
     def follow(self, at_once: bool) -> None:
-        if not at_once and time.monotonic() < self._due:
-            return
-        settings, problem = self._settings, ""
-        try:
-            refresh([*settings.repository, *settings.reference_paths], settings.bucket_cache_size)
-        except BucketError as error:
-            problem = str(error)
+        """An outage ends only here, so never in the middle of a change that began without the bucket."""
+        paths = [*self._settings.repository, *self._settings.reference_paths]
+        recover()
+        if at_once or time.monotonic() >= self._due:
+            with suppress(BucketOutage):
+                refresh(paths, self._settings.bucket_cache_size)
+            self._due = time.monotonic() + _SECONDS
+        problem = outage_of(paths)
         if problem and problem != self._problem:
             log.warning(
-                "%s. Until it can be read, no check of its models is healthy, and no quarantine changes", problem
+                "%s. Until it can be read, no check of its models is healthy, and none of their quarantines changes",
+                problem,
             )
         elif self._problem and not problem:
             log.info("the bucket can be read again")
-        self._due, self._problem = time.monotonic() + _SECONDS, problem
+        self._problem = problem

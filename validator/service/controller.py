@@ -10,7 +10,7 @@ from dataclasses import replace
 from validator.buckets.files import refresh
 from validator.buckets.paths import is_writable, shown
 from validator.catalog.served import ServedModel
-from validator.errors import OtherEngine, StateBusy, StorageError, TritonUnreachable, ValidatorError
+from validator.errors import BucketOutage, OtherEngine, StateBusy, StorageError, TritonUnreachable, ValidatorError
 from validator.history.recorder import Recorder
 from validator.modelconfig.traits import uses_tensorrt
 from validator.quarantine.effects.container import require_container
@@ -106,10 +106,8 @@ class QuarantineController:
             model = self._model(name)
             before = model.standing
             if model.unanswered and model.is_due:
-                verdicts, loads = model.unanswered
-                model.unanswered = None
-                if loads == self._loads.serials(name):
-                    self._respond(name, verdicts, wait=0)
+                (verdicts, loads), model.unanswered = model.unanswered, None
+                self._respond_late(name, verdicts, loads)
             if name in self._stored or model.record:
                 with self._guarded(name):
                     self._tend(name, index)
@@ -180,6 +178,18 @@ class QuarantineController:
         model.unanswered = (verdicts, self._loads.serials(name)) if model.problem else None
         if model.problem and not model.record:
             self.findings.revise(name, lambda finding: replace(finding, note=model.problem))
+
+    def _respond_late(self, name: str, verdicts: Sequence[ModelResult], loads: object) -> None:
+        """An engine that could not be hashed then may be now, and only its hash will tell it from a fix."""
+
+        def with_hash(result: ModelResult) -> ModelResult:
+            return replace(result, engine_sha256=result.engine_sha256 or hashes.get(result.version))
+
+        engines = self._loads.identify(name) if name in self._loads.engines else ()
+        hashes = {engine.model.version: engine.sha256 for engine in engines}
+        if loads == self._loads.serials(name):
+            self.findings.revise(name, lambda each: replace(each, result=with_hash(each.result)))
+            self._respond(name, list(map(with_hash, verdicts)), wait=0)
 
     def _tend(self, name: str, index: Sequence[IndexEntry]) -> None:
         model, stored, world = self._model(name), self._stored.get(name), self._world(name)
@@ -263,7 +273,8 @@ class QuarantineController:
 
     def _world_to_change(self, name: str, trial_failed: bool = False) -> World:
         """A load would deploy a plan that was uploaded a moment ago."""
-        refresh(self._settings.repository, self._settings.bucket_cache_size)
+        with suppress(BucketOutage):
+            refresh(self._settings.repository, self._settings.bucket_cache_size)
         return self._world(name, trial_failed)
 
     def _own_view(self, name: str) -> Quarantine | None:

@@ -12,9 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from validator.buckets.files import behind
 from validator.catalog.engine_files import engine_files, engine_sha256
-from validator.catalog.repository import model_folder
+from validator.catalog.repository import model_folder, outage_for
 from validator.catalog.served import ServedModel, discover
 from validator.errors import TritonError, TritonUnreachable
 from validator.modelconfig.ensembles import ensembles_above, members_of
@@ -217,7 +216,7 @@ class LoadTracker:
         counters = self.counters.get((model.name, model.version))
         counts = counters.executions_by_size if counters else {}
         # While a bucket cannot be read, a new load may be any engine.
-        stamps = {} if behind(self._settings.repository) else stamps_of(self._settings, model)
+        stamps = {} if outage_for(self._settings.repository, model.name) else stamps_of(self._settings, model)
         engine = Engine(model, next(self._loads), stamps, first_executions=counts)
         if known is None or known.stamps != engine.stamps:
             return engine
@@ -228,7 +227,7 @@ class LoadTracker:
 
     def _restamped(self, engine: Engine) -> Engine:
         stamps = stamps_of(self._settings, engine.model)
-        if stamps == engine.stamps or behind(self._settings.repository):
+        if stamps == engine.stamps or outage_for(self._settings.repository, engine.model.name):
             return engine
         counters = self.counters.get(engine.key)
         if not (engine.stamps and counters and counters.executions_by_size):

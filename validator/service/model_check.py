@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from validator.buckets.files import changed_at
 from validator.catalog.references import reference_file
 from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
@@ -23,7 +24,6 @@ from validator.service.loads import Engine, LoadTracker
 from validator.service.schedule import Turn
 from validator.service.verdicts import standing_verdicts
 from validator.settings import Settings
-from validator.system.files import stamp
 from validator.triton.server import TritonServer
 
 log = logging.getLogger(__name__)
@@ -172,8 +172,7 @@ class ModelCheck:
 
     def _has_newer_source(self, engine: Engine) -> bool:
         path = reference_file(self._settings, *engine.key)
-        changed = stamp(path) if path else None
-        return changed is not None and changed.changed_ns / 1e9 > engine.deployed_at
+        return path is not None and changed_at(path) > engine.deployed_at
 
     def _require_current(self) -> None:
         self._loads.recount(self._name)

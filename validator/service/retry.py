@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from validator.errors import Rejected, StorageError
+from validator.errors import BucketOutage, Rejected, StorageError
 from validator.modelconfig import ModelConfig
 from validator.quarantine.state.record import Quarantine
 from validator.results import ModelResult
@@ -55,10 +55,10 @@ class RetryState:
             self.trial_began, self.trial_checks = None, 0
 
     def fail(self, error: Exception) -> None:
-        """A rollback says why in the record. A full disk costs nothing to try again, and anything else may."""
+        """A rollback says why in the record. A full disk or a lost bucket costs nothing to try again."""
         self.problem, self.failures = "" if isinstance(error, Rejected) else str(error), min(self.failures + 1, 16)
         backoff = min(_RETRY_SECONDS * 2**self.failures, _LONGEST_RETRY_SECONDS)
-        is_storage = isinstance(error, StorageError | OSError)
+        is_storage = isinstance(error, StorageError | OSError | BucketOutage)
         self.next_try = time.monotonic() + (_STORAGE_RETRY_SECONDS if is_storage else backoff)
 
     def changed_without_restart(self, served: ModelConfig | None) -> bool:

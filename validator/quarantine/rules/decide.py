@@ -20,11 +20,15 @@ from validator.quarantine.state.record import Status
 
 QUIET_SECONDS = 0.3
 """A file that changed this recently may still be being written."""
+_BOOKKEEPING = do.CountRevert, do.KeepEdit
 
 
 def next_action(change: Change, done: Collection[Action], now: float) -> Action | Done:
     """The first step that applies and is not among those `done`, so a loop over it ends."""
-    return next(step for step in _steps(change, done, now) if step not in list(done))
+    step = next(step for step in _steps(change, done, now) if step not in list(done))
+    is_harmless = step.status.effect != "pending" if isinstance(step, Done) else isinstance(step, _BOOKKEEPING)
+    # A load might deploy an upload that we cannot see.
+    return pending(change, change.seen.outage, 2) if change.seen.outage and not is_harmless else step
 
 
 def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Action | Done]:

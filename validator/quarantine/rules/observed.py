@@ -72,3 +72,5 @@ class Observed:
     load_failure: str = ""
     restarted_at: float = 0.0
     """When we last restarted Triton's container."""
+    outage: str = ""
+    """Why `files` may be out of date: they are in a bucket that cannot be read."""

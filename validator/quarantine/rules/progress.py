@@ -41,7 +41,9 @@ def outcome(change: Change, now: float) -> Iterator[Action | Done]:
     if change.obstacle and not change.by_override and (change.writes or change.lagging) and not spared:
         yield pending(change, _instructions(change))
     if seen.mode == "offline":
-        yield pending(change, "The files are written, and count once Triton reads them.")
+        is_bucket = change.file and url_of(change.file.folder)
+        done = "The bucket's configs need no change" if is_bucket else "The files are written"
+        yield pending(change, f"{done}, and count once Triton reads them.")
     if not change.served:
         if applied.trying and record.measure and seen.mode != "explicit" and seen.load_failure:
             yield Reject(record.model, f"Triton could not load {record.model} with the change: {seen.load_failure}")
@@ -59,7 +61,7 @@ def awaiting_triton(change: Change, done: str, now: float) -> Iterator[Action | 
     waited = now - applied.changed_at
     if mode == "poll":
         overdue = waited > settings.poll_wait + settings.load_timeout
-        if overdue and applied.trying:
+        if overdue and applied.trying and applied.changed_at:
             hint = ", which may be that it has no Python backend" * (change.record.action == "split")
             why = f"Triton did not load the change within {waited:.0f} s; its log has the cause{hint}"
             yield Reject(change.model, why)
