@@ -3,13 +3,16 @@
 import hashlib
 import os
 import shutil
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.buckets.rig import BUCKET
 from validator.buckets import layout
-from validator.buckets.files import readable, refresh, sha256_of
+from validator.buckets.files import changed_at, readable, refresh, sha256_of
 from validator.buckets.mirror import Mirror
 from validator.buckets.paths import local_path
 from validator.errors import BucketError
@@ -118,6 +121,28 @@ def test_several_readers_share_one_download(bucket, relay, tree):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(read, [Mirror(tree) for _ in range(4)])) == {b"x" * 2 * MIB}
     assert relay.reads_of("model.onnx") == 1
+
+
+def test_a_file_is_as_old_as_its_upload(bucket, tree):
+    bucket.put("m/1/model.onnx", b"x" * 2000)
+    uploaded = time.time()
+    time.sleep(1.1)
+
+    refresh([tree], MIB)
+
+    assert uploaded - 60 < changed_at(tree / "m/1/model.onnx") <= uploaded + 1
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="the client library cannot upload such a name")
+def test_an_object_that_cannot_be_listed_is_named(bucket, s3, tree):
+    """macOS keeps a folder's icon in such a file."""
+    signed = "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", "writer:writer-secret"
+    upload = "-X", "PUT", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-d", "x"
+    url = f"http://127.0.0.1:{s3.port}/{BUCKET}/{bucket.name}/Icon%0D"
+    subprocess.run(["curl", "--fail", "--noproxy", "*", "--path-as-is", *signed, *upload, url], check=True)
+
+    with pytest.raises(BucketError, match=r"Icon.*has a name that no file can have; rename or delete it"):
+        refresh([tree], MIB)
 
 
 def test_a_prefix_that_holds_far_more_than_models_is_refused(bucket, tree, monkeypatch):

@@ -72,6 +72,7 @@ def test_another_url_is_refused_with_the_right_forms_and_is_not_quoted(url):
         ("models: {m: {samples: 's3://b/x.npy'}}", "only `repository` and `reference` can be in a bucket"),
         ("models: {m: {reference: 's3://b'}}", "add the file's path"),
         (f"repository: s3://b/{'x' * 250}", "use a shorter prefix"),
+        ("repository: s3://127.0.0.1:99999/b", "a port is at most 65535"),
     ],
 )
 def test_what_cannot_be_in_a_bucket_is_refused(tmp_path, line, said):
@@ -93,6 +94,20 @@ def test_without_credentials_no_client_is_made(monkeypatch, url, variable):
         monkeypatch.setenv(name, "")  # As Compose passes a variable that is not set.
     with pytest.raises(UsageError, match=f"no credentials for {url}: set {variable}"):
         Bucket(url)
+
+
+@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"])
+@pytest.mark.parametrize("stray", ["\n", "\r", " ", "\ufeff"])
+def test_a_stray_character_in_a_variable_is_named(monkeypatch, variable, stray):
+    monkeypatch.setenv(variable, f"hunter2{stray}")  # As `echo | base64` leaves in a Secret.
+    code, output = command("lint", "s3://127.0.0.1:1/b")
+    assert (code, f"{variable} holds a space, a line break" in output, "hunter2" in output) == (2, True, False)
+
+
+def test_an_endpoint_that_the_client_cannot_parse_gives_a_message(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:99999")
+    code, output = command("lint", "s3://b")
+    assert (code, "cannot read s3://b: check its address, and the variables" in output) == (3, True)
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):

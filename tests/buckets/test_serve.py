@@ -22,6 +22,7 @@ from validator.catalog.repository import open_repositories
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
+from validator.quarantine.state.store import Store
 from validator.results import Verdict
 from validator.settings import Settings
 from validator.system.files import file_sha256
@@ -96,6 +97,15 @@ def test_under_polling_it_alerts_with_a_patch_that_caps_once_uploaded(bucket, re
         serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
         assert served(server, "m") == [1]
 
+        time.sleep(1)  # S3 counts in seconds.
+        write_model(repository, "m", RETRAINED, reference=False)
+        bucket.upload("m/1/*")
+        bucket.upload("m/config.pbtxt")
+        serve.wait_for_verdict("m", "healthy")
+        serve.wait_for(lambda: not serve.metric("quarantine_pending", model="m"))
+        assert served(server, "m") == [8]
+        assert "ERROR" not in serve.log()
+
 
 def test_nothing_passes_while_the_bucket_is_lost(bucket, relay, repository, start_triton, tmp_path):
     write_model(repository, "m", HEALTHY, reference=False)
@@ -121,12 +131,14 @@ def test_nothing_passes_while_the_bucket_is_lost(bucket, relay, repository, star
         serve.wait_for_verdict("m", "wrong")
 
 
-def test_a_cap_waits_for_the_bucket_and_says_so(bucket, relay, repository, start_triton, stepped):
+@pytest.mark.parametrize("was_hashed", [True, False])
+def test_a_cap_waits_for_the_bucket_and_says_so(bucket, relay, repository, start_triton, stepped, was_hashed):
     write_model(repository, "m", FAULTY, reference=False)
     bucket.upload()
     sidecar = stepped(start_triton("explicit", LOAD_ALL, repository=bucket.for_triton))
     sidecar.look()
-    sidecar.loads.identify("m")
+    if was_hashed:
+        sidecar.loads.identify("m")
     relay.is_cut = True
 
     assert sidecar.check().verdict is Verdict.BATCH_DIVERGENT
@@ -136,6 +148,70 @@ def test_a_cap_waits_for_the_bucket_and_says_so(bucket, relay, repository, start
 
     relay.is_cut = False
     wait_until(lambda: sidecar.look() is not None and served(sidecar.server, "m") == [1])
+    assert not sidecar.statuses()["m"].pending
+    (record,) = Store(sidecar.settings.state_dir).read().quarantines
+    assert file_sha256(repository / "m/1/model.plan") in str(record.desired.engines)
+
+
+def test_a_cap_in_force_outlasts_a_lost_bucket(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url, **EAGER) as serve:
+
+        def standing():
+            return serve.metric("contained", model="m"), serve.metric("quarantine_pending", model="m")
+
+        serve.wait_for(lambda: standing() == (1, 0))
+        relay.is_cut = True
+        assert not serve.json("/gate")["passed"]
+        for _ in range(4):
+            serve.wait_for_checks("m", 1)
+            assert standing() == (1, 0)
+
+        triton.restart()
+        serve.wait_for(lambda: standing() == (0, 1) and f"cannot read {bucket.url}" in status(tmp_path))
+        assert served(server, "m") == [8]
+
+        relay.is_cut = False
+        serve.wait_for(lambda: standing() == (1, 0))
+        assert served(server, "m") == [1]
+
+
+def test_a_bucket_that_hangs_holds_up_no_model_on_a_disk(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "remote", HEALTHY, reference=False)
+    bucket.upload()
+    write_model(disk := tmp_path / "disk", "m", HEALTHY, reference=False)
+    triton = start_triton("explicit", LOAD_ALL, f"--model-repository={disk}", repository=bucket.for_triton)
+    flags = "--repository", bucket.url, "--repository", disk
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, *flags, **EAGER) as serve:
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        relay.hangs = True
+        write_model(disk, "m", FAULTY, reference=False)
+        server.load("m")
+        serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
+        assert served(server, "m") == [1]
+        serve.wait_for_verdict("remote", "inconclusive")
+
+        began = time.monotonic()
+        assert f"cannot read {bucket.url}" in serve.json("/gate")["reason"]
+        assert time.monotonic() - began < 5  # A request to the bucket gives up after 10 s.
+
+        serve.process.terminate()
+        assert serve.process.wait(30) == 0
+
+
+def test_a_reference_that_was_lost_at_the_start_is_used_once_back(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "m", WRONG, reference=False)
+    bucket.put("sources/m.onnx", WRONG.onnx)
+    models, relay.is_cut = {"m": {"reference": f"{bucket.url}/sources/m.onnx"}}, True
+
+    with Sidecar(start_triton().address, tmp_path, "--repository", repository, models=models, **EAGER) as serve:
+        assert f"cannot read {bucket.url}" in serve.wait_for_verdict("m", "inconclusive")["reason"]
+        relay.is_cut = False
+        serve.wait_for_verdict("m", "wrong")
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -225,3 +301,28 @@ def test_what_needs_a_write_is_refused(bucket, repository, start_triton, how):
     assert code == 1
     assert "never written" in output
     assert "trees" not in output
+
+
+def test_a_split_is_not_advised(bucket, repository, start_triton):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+    flags = "--triton", triton.address, "--repository", bucket.url
+    for _ in range(50):
+        is_right(triton, "m", 8)
+
+    for _, output in (command("check", *flags), command("quarantine", "m", *flags)):
+        assert "Clients of m send" in output
+        assert "--action split" not in output
+
+
+def test_an_offline_release_claims_no_write(bucket, repository, start_triton):
+    write_model(repository, "m", FAULTY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+    flags = "--triton", triton.address, "--repository", bucket.url
+    assert command("quarantine", "m", *flags)[0] == 0
+
+    _, output = command("release", "m", "--force", "--offline", *flags)
+
+    assert "The bucket's configs need no change" in output

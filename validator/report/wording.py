@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from validator.buckets.paths import is_url
+from validator.buckets.paths import url_of
 from validator.results import ModelResult, Report, Verdict
 from validator.system.text import percent
 
@@ -50,7 +50,7 @@ def cap_advice(result: ModelResult) -> list[str]:
         f"The ensemble {each.model} would be lowered from {each.max_batch_size} to {impact.cap}."
         for each in impact.lowered
     ]
-    return [*lowered, *impact.sentences(can_split=not is_url(result.engine_path or ""))]
+    return [*lowered, *impact.sentences(can_split=not url_of(result.engine_path or ""))]
 
 
 def title(result: ModelResult) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from validator.catalog.served import ServedModel, served_model
-from validator.errors import Refused
+from validator.errors import Refused, ValidatorError
 from validator.history.recorder import Recorder
 from validator.quarantine.effects.copies import private_copy
 from validator.quarantine.observe import World, observe
@@ -116,6 +116,9 @@ class Response:
             retry_at = now + policy.RETRY_SECONDS * (wanted.action == "fallback")
             self._keep(asked.with_applied(obstacle=obstacle, retry_at=retry_at))
             return
+        except ValidatorError:  # There may be no record yet to show that it waits.
+            self._findings.revise(self._name, lambda finding: replace(finding, pending=wanted.action))
+            raise
         log.warning("quarantining %s: %s. %s", self._name, change.record.measure, self._effects(change))
         impose(change.record, self._locked, self._world)
         self._locked.update(started=started)
