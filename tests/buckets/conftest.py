@@ -33,5 +33,12 @@ def relay(s3):
 
 
 @pytest.fixture
+def tritons_relay(s3):
+    with Relay(s3.port) as relay:
+        yield relay
+        relay.shutdown()
+
+
+@pytest.fixture
 def bucket(s3, relay, repository):
     return Prefix(s3, relay, repository)

@@ -109,7 +109,10 @@ class Prefix:
     def __init__(self, s3, relay, folder):
         self.store, self.folder, self.name = s3.store, folder, f"team/{uuid.uuid4().hex}"
         self.for_triton = f"s3://127.0.0.1:{s3.port}/{BUCKET}/{self.name}"
-        self.url = f"s3://127.0.0.1:{relay.port}/{BUCKET}/{self.name}"
+        self.url = self.through(relay)
+
+    def through(self, relay):
+        return f"s3://127.0.0.1:{relay.port}/{BUCKET}/{self.name}"
 
     def upload(self, pattern="**/*"):
         for path in filter(lambda path: path.is_file(), self.folder.glob(pattern)):

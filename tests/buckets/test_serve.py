@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 
 WRONG = StandIn(toy_onnx(), faults=(Fault("scale", 0.25, from_size=1),))
 RETRAINED = StandIn(toy_onnx(seed=1))
+ANOTHER_FAULTY = StandIn(toy_onnx(seed=2), faults=(Fault(),))
 
 
 @pytest.fixture
@@ -45,6 +46,20 @@ def stepped(bucket, tmp_path):
 
 def status(tmp_path, *arguments):
     return command("status", "--state-dir", tmp_path / "state", *arguments)[1]
+
+
+def deploy_unseen(bucket, relay, server, serve, engine):
+    relay.is_cut = True
+    serve.json("/gate")  # It lists the bucket at once.
+    time.sleep(1)  # Triton loads only what is newer, and S3 counts in seconds.
+    write_model(bucket.folder, "m", engine, reference=False)
+    bucket.upload()
+    server.load("m")
+
+
+def is_found_without_hash(serve):
+    result = serve.result("m")
+    return result.get("verdict") == "batch_divergent" and result["engine_sha256"] is None
 
 
 def test_serve_finds_a_wrong_engine_and_caps_a_batch_fault_by_override(bucket, repository, start_triton, tmp_path):
@@ -173,10 +188,67 @@ def test_a_cap_in_force_outlasts_a_lost_bucket(bucket, relay, repository, start_
         triton.restart()
         serve.wait_for(lambda: standing() == (0, 1) and f"cannot read {bucket.url}" in status(tmp_path))
         assert served(server, "m") == [8]
+        assert "The change waits for the bucket." in status(tmp_path)
 
         relay.is_cut = False
         serve.wait_for(lambda: standing() == (1, 0))
         assert served(server, "m") == [1]
+        serve.wait_for(lambda: serve.result("m").get("engine_sha256") == file_sha256(repository / "m/1/model.plan"))
+
+
+@pytest.mark.parametrize("first", [HEALTHY, FAULTY], ids=["healthy", "capped"])
+def test_a_fault_that_came_during_an_outage_is_capped_by_its_hash(
+    bucket, relay, repository, start_triton, tmp_path, first
+):
+    write_model(repository, "m", first, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve:
+        serve.wait_for(
+            lambda: serve.metric("contained", model="m") if first is FAULTY else serve.json("/gate")["passed"]
+        )
+        deploy_unseen(bucket, relay, server, serve, ANOTHER_FAULTY)
+        serve.wait_for(lambda: serve.metric("quarantine_pending", model="m") and is_found_without_hash(serve))
+        assert "undone" not in serve.log()
+
+        relay.is_cut = False
+        serve.wait_for(lambda: serve.metric("contained", model="m") == 1)
+        assert served(server, "m") == [1]
+        serve.wait_for(lambda: serve.result("m").get("engine_sha256") == file_sha256(repository / "m/1/model.plan"))
+        assert "cannot read" not in status(tmp_path) + status(tmp_path, "--patch")
+
+
+@pytest.mark.parametrize(
+    ("upload", "verdict", "limit"),
+    [(RETRAINED, "healthy", 8), (ANOTHER_FAULTY, "batch_divergent", 1)],
+    ids=["fix", "faulty"],
+)
+def test_a_cap_does_not_deploy_what_was_uploaded_during_an_outage(
+    bucket, relay, repository, start_triton, tmp_path, upload, verdict, limit
+):
+    write_model(repository, "m", HEALTHY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve:
+        serve.wait_for_verdict("m", "healthy")
+        deploy_unseen(bucket, relay, server, serve, FAULTY)
+        serve.wait_for(lambda: is_found_without_hash(serve))
+        time.sleep(1)  # S3 counts in seconds.
+        write_model(repository, "m", upload, reference=False)
+        bucket.upload("m/1/*")
+
+        relay.is_cut = False
+        serve.wait_for(lambda: "serves another engine as m" in status(tmp_path))
+        assert (served(server, "m"), is_right(triton, "m", 1)) == ([8], True)
+        assert is_found_without_hash(serve)
+
+        server.load("m")
+        serve.wait_for(lambda: serve.result("m").get("engine_sha256") == file_sha256(repository / "m/1/model.plan"))
+        serve.wait_for_verdict("m", verdict)
+        serve.wait_for(lambda: not serve.metric("quarantine_pending", model="m"))
+        assert served(server, "m") == [limit]
 
 
 def test_a_bucket_that_hangs_holds_up_no_model_on_a_disk(bucket, relay, repository, start_triton, tmp_path):

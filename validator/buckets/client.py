@@ -116,7 +116,8 @@ class Bucket:
         if status is None:
             first = re.sub(r"\?\S*| in [\d.]+.?s\b[^-]*", " ", error.partition("\n")[0])
             words = re.findall(r'(?:message: |Connect\w*\(\s*)"([^"\n]+)"', error)
-            return f"{' '.join(first.split())[:300]}{''.join(f' ({each})' for each in words[-1:])}; check the address"
+            cause = " ".join(first.split())[:300] + "".join(f" ({each})" for each in words[-1:])
+            return f"{cause}; check the address, and that the server is up and within reach"
         variables = " and ".join(_CREDENTIALS[self._location.scheme][0].split())
         fix = {
             "301": "set AWS_REGION to the bucket's region",

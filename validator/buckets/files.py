@@ -54,6 +54,11 @@ def changed_at(path: Path) -> float:
     return seconds
 
 
+def was_uploaded_after(paths: Iterable[Path], moment: float) -> bool:
+    """Whether any is sure to have been, though S3 counts in whole seconds. False for ordinary files."""
+    return any(tree_of(path) and changed_at(path) > moment + 1 for path in paths)
+
+
 def is_placeholder(path: Path) -> bool:
     tree, found = tree_of(path), stamp(path)
     return bool(tree and found and not is_text(str(path.relative_to(tree)), found.size))

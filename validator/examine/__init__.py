@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from validator.errors import BucketError, InferenceError, ReferenceUnusable, SampleError
+from validator.errors import BucketError, BucketOutage, InferenceError, ReferenceUnusable, SampleError
 from validator.examine.agreement import with_agreement
 from validator.examine.opener import Scope
 from validator.examine.outcome import with_sweeps
@@ -161,6 +161,8 @@ def _mind_reference(
     is_healthy = result.verdict is Verdict.HEALTHY
     if problem:
         note = f"the reference did not run: {problem}"
+        if isinstance(problem, BucketOutage) and result.verdict.faulty:  # This reason outlasts the outage.
+            note = "no reference ran, since its bucket could not be read at the time"
         insisted = model.reference is not None or (required and result.reference is None)
         insisted |= isinstance(problem, BucketError)
     elif result.reference is None:

@@ -90,7 +90,8 @@ def _outage(key: Key, seen: Observed) -> str:
     members = {name: members_of(file.source.current) for name, file in seen.files.items()}
     members |= {name: members_of(served.config) for name, served in seen.served.items()}
     concerned = with_members([key.model, *ensembles_above(key.model, members)], members)
-    return max(outage_for(list(map(Path, key.repositories)), name) for name in concerned)
+    outage = max(outage_for(list(map(Path, key.repositories)), name) for name in concerned)
+    return outage and f"{outage}. The change waits for the bucket."
 
 
 def _hashes(folder: Path, config: ModelConfig, versions: Sequence[str]) -> dict[str, str | None]:

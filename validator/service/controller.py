@@ -107,7 +107,8 @@ class QuarantineController:
             before = model.standing
             if model.unanswered and model.is_due:
                 (verdicts, loads), model.unanswered = model.unanswered, None
-                self._respond_late(name, verdicts, loads)
+                if loads == self._loads.serials(name):
+                    self._respond(name, verdicts, wait=0)
             if name in self._stored or model.record:
                 with self._guarded(name):
                     self._tend(name, index)
@@ -171,6 +172,8 @@ class QuarantineController:
             is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
             world = self._world_to_change(name, trial_over and not is_proven)
             self._watch_for_polling(name, world)
+            hashes = {each.result.version: each.result.engine_sha256 for each in self.findings.current(name)}
+            verdicts = [replace(v, engine_sha256=v.engine_sha256 or hashes.get(v.version)) for v in verdicts]
             response = self._response(name, locked, world)
             response.to_verdicts(self._own_view(name), verdicts, model.was_faulty, trial_over)
             model.problem, model.failures, model.fingerprint = "", 0, None
@@ -178,18 +181,6 @@ class QuarantineController:
         model.unanswered = (verdicts, self._loads.serials(name)) if model.problem else None
         if model.problem and not model.record:
             self.findings.revise(name, lambda finding: replace(finding, note=model.problem))
-
-    def _respond_late(self, name: str, verdicts: Sequence[ModelResult], loads: object) -> None:
-        """An engine that could not be hashed then may be now, and only its hash will tell it from a fix."""
-
-        def with_hash(result: ModelResult) -> ModelResult:
-            return replace(result, engine_sha256=result.engine_sha256 or hashes.get(result.version))
-
-        engines = self._loads.identify(name) if name in self._loads.engines else ()
-        hashes = {engine.model.version: engine.sha256 for engine in engines}
-        if loads == self._loads.serials(name):
-            self.findings.revise(name, lambda each: replace(each, result=with_hash(each.result)))
-            self._respond(name, list(map(with_hash, verdicts)), wait=0)
 
     def _tend(self, name: str, index: Sequence[IndexEntry]) -> None:
         model, stored, world = self._model(name), self._stored.get(name), self._world(name)
@@ -221,7 +212,13 @@ class QuarantineController:
             self._refresh(name)
 
     def _to_reconcile(self, name: str, world: World) -> Quarantine | None:
-        record, last = self._own_view(name), self._model(name).record
+        model = self._model(name)
+        record, last = self._own_view(name), model.record
+        was_replaced, model.was_replaced = model.was_replaced, name in (world.replaced or ())
+        is_deployed = was_replaced and not model.was_replaced and world.may_be_new and world.mode == "explicit"
+        if record and record.measure and is_deployed and not record.desired.engines:
+            # What held up the change has been loaded. No hash can tell whether it is a fix, so a check must.
+            record = record.with_applied(trying=False)
         if last and last.measure and not (record and record.measure):
             # Someone else released it, and their Triton need not be ours.
             if record:
@@ -275,6 +272,7 @@ class QuarantineController:
         """A load would deploy a plan that was uploaded a moment ago."""
         with suppress(BucketOutage):
             refresh(self._settings.repository, self._settings.bucket_cache_size)
+        self.findings.add_hashes(name)
         return self._world(name, trial_failed)
 
     def _own_view(self, name: str) -> Quarantine | None:

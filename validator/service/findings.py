@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from validator.buckets.files import was_uploaded_after
+from validator.buckets.paths import url_of
 from validator.quarantine.repositories import key_for
 from validator.quarantine.rules import findings as rules
 from validator.quarantine.state.record import Finding, State
@@ -68,6 +70,22 @@ class FindingLog:
 
     def revise(self, name: str, change: Callable[[Finding], Finding]) -> None:
         self._set(name, [change(finding) if finding.current else finding for finding in self.of(name)])
+
+    def add_hashes(self, name: str) -> None:
+        """To what was found while a bucket could not be read. Only its hash will tell that engine from a fix."""
+
+        def with_hash(finding: Finding) -> Finding:
+            result = finding.result
+            if result.engine_sha256 or self._was_reloaded(finding, result.version):
+                return finding
+            engine = next((each for each in self._loads.identify(name) if each.model.version == result.version), None)
+            if not (engine and any(map(url_of, engine.stamps))):
+                return finding
+            is_same = not was_uploaded_after(engine.stamps, finding.counted_at or finding.since)
+            return replace(finding, result=replace(result, engine_sha256=engine.sha256)) if is_same else finding
+
+        if name in self._loads.engines:
+            self.revise(name, with_hash)
 
     def seed_to_repeat(self, name: str, engine: ModelResult) -> int | None:
         """The seed of the probes that failed, where a right answer to them would count."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from validator.buckets.files import was_uploaded_after
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder, outage_for
 from validator.catalog.served import ServedModel, discover
@@ -230,7 +231,10 @@ class LoadTracker:
         if stamps == engine.stamps or outage_for(self._settings.repository, engine.model.name):
             return engine
         counters = self.counters.get(engine.key)
-        if not (engine.stamps and counters and counters.executions_by_size):
+        has_run = counters and counters.executions_by_size
+        if has_run and not engine.stamps and was_uploaded_after(stamps, engine.seen_at):
+            return replace(engine, stamps=stamps, disowned=True)
+        if not (engine.stamps and has_run):
             # Nothing could show a reload, so take the disk's word, as at start.
             return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles)
         # Sync tools rewrite files with the same bytes.

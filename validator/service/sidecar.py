@@ -2,7 +2,9 @@
 
 import logging
 
+from validator.buckets.paths import url_of
 from validator.catalog.repository import open_repositories
+from validator.service.bucket_triton import BucketTriton
 from validator.service.evidence import prepare_evidence_folder
 from validator.service.http.listener import listening
 from validator.service.http.routes import Routes
@@ -22,7 +24,8 @@ def serve(settings: Settings, stop: Stop) -> None:
     open_repositories(settings)
     prepare_evidence_folder(settings)
     hasty = settings.model_copy(update={"timeout": min(settings.timeout, _GATE_TIMEOUT_SECONDS)})
-    with TritonServer(settings) as server, TritonServer(hasty) as gate_server:
+    connect = BucketTriton if any(map(url_of, settings.repository)) else TritonServer
+    with connect(settings) as server, TritonServer(hasty) as gate_server:
         stop.cancel_calls = server.close
         worker = Worker(settings, server, stop)
         with listening(settings.listen, Routes(worker, gate_server, settings).by_path) as address:

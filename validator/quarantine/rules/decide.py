@@ -20,14 +20,13 @@ from validator.quarantine.state.record import Status
 
 QUIET_SECONDS = 0.3
 """A file that changed this recently may still be being written."""
-_BOOKKEEPING = do.CountRevert, do.KeepEdit
 
 
 def next_action(change: Change, done: Collection[Action], now: float) -> Action | Done:
     """The first step that applies and is not among those `done`, so a loop over it ends."""
     step = next(step for step in _steps(change, done, now) if step not in list(done))
-    is_harmless = step.status.effect != "pending" if isinstance(step, Done) else isinstance(step, _BOOKKEEPING)
-    # A load might deploy an upload that we cannot see.
+    is_harmless = step.status.effect != "pending" if isinstance(step, Done) else isinstance(step, do.KeepEdit)
+    # A load might deploy an upload that we cannot see, and what looks like a revert may be a fix.
     return pending(change, change.seen.outage, 2) if change.seen.outage and not is_harmless else step
 
 

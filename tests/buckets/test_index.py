@@ -1,0 +1,96 @@
+"""How often `serve` makes a real Triton list its bucket. The engines are simulated."""
+
+import pytest
+
+from tests.quarantine.rig import HEALTHY, LOAD_ALL
+from tests.service.rig import EAGER, Sidecar
+from tests.support import connect, wait_until
+from validator.catalog.repository import open_repositories
+from validator.demo.toy_model import write_model
+from validator.service import bucket_triton
+from validator.service.bucket_triton import BucketTriton, brought_up_to_date
+from validator.settings import Settings
+from validator.triton.server import IndexEntry
+
+
+def ready(name, version="1"):
+    return IndexEntry(name, version, "READY", "")
+
+
+def test_an_old_index_follows_what_is_ready():
+    broken = IndexEntry("broken", "1", "UNAVAILABLE", "no such file")
+    index = [ready("stays"), ready("goes"), IndexEntry("comes", "", "", ""), broken]
+    then = {("stays", "1"), ("goes", "1"), ("hidden", "1"), ("hidden_and_gone", "1")}
+    now = {("stays", "1"), ("comes", "2"), ("hidden", "1")}
+
+    assert brought_up_to_date(index, then, then) == index
+    assert brought_up_to_date(index, then, now) == [
+        ready("stays"),
+        broken,
+        ready("comes", "2"),
+        IndexEntry("goes", "1", "UNAVAILABLE", "unloaded"),
+    ]
+
+
+@pytest.fixture
+def followed(bucket, tritons_relay, repository, start_triton, tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket_triton, "_SECONDS", 3600)
+    for name in "ab":
+        write_model(repository, name, HEALTHY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", "--load-model=a", repository=bucket.through(tritons_relay))
+    settings = Settings(triton=triton.address, repository=bucket.url, state_dir=tmp_path / "state")
+    open_repositories(settings)
+    with connect(triton) as plain, BucketTriton(settings) as server:
+        yield plain, server
+
+
+@pytest.mark.slow
+def test_triton_lists_its_bucket_only_when_what_it_serves_changes(followed, tritons_relay):
+    plain, server = followed
+    first = server.index()
+    assert first == plain.index()
+
+    tritons_relay.requests.clear()
+    assert [server.index() for _ in range(5)] == [first] * 5
+    assert not tritons_relay.requests
+
+    plain.load("b")
+    assert server.index() == [ready("a"), ready("b")]
+
+
+@pytest.mark.slow
+def test_a_triton_that_has_lost_its_bucket_is_asked_once(followed, tritons_relay, caplog):
+    plain, server = followed
+    plain.load("b")
+    tritons_relay.is_cut = True
+
+    assert server.index() == [ready("a"), ready("b")]
+    plain.unload("b")
+    wait_until(lambda: server.index() == [ready("a")])
+
+    assert caplog.text.count("Triton cannot list its bucket") == 1
+
+
+@pytest.mark.slow
+def test_when_both_lose_the_bucket_triton_is_left_free_to_answer(
+    bucket, relay, tritons_relay, repository, start_triton, tmp_path
+):
+    write_model(repository, "remote", HEALTHY, reference=False)
+    bucket.upload()
+    write_model(disk := tmp_path / "disk", "m", HEALTHY, reference=False)
+    triton = start_triton("explicit", LOAD_ALL, f"--model-repository={disk}", repository=bucket.through(tritons_relay))
+    flags = "--repository", bucket.url, "--repository", disk
+
+    with Sidecar(triton.address, tmp_path, *flags, **EAGER) as serve:
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        relay.is_cut = True
+        serve.json("/gate")  # It lists the bucket at once.
+        serve.wait_for_verdict("remote", "inconclusive")
+        tritons_relay.hangs = True
+        tritons_relay.requests.clear()
+
+        serve.wait_for_checks("m", 5)
+
+        assert not tritons_relay.requests
+        assert (serve.result("m")["verdict"], serve.metric("triton_up")) == ("healthy", 1)
