@@ -1,16 +1,31 @@
 """How often `serve` makes a real Triton list its bucket. The engines are simulated."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 
 from tests.quarantine.rig import HEALTHY, LOAD_ALL
 from tests.service.rig import EAGER, Sidecar
 from tests.support import connect, wait_until
 from validator.catalog.repository import open_repositories
-from validator.demo.toy_model import write_model
+from validator.demo.toy_model import toy_config, write_model
 from validator.service import bucket_triton
 from validator.service.bucket_triton import BucketTriton, brought_up_to_date
 from validator.settings import Settings
 from validator.triton.server import IndexEntry
+
+WAITS_FOR_A_FILE = """
+import os, time
+
+class TritonPythonModel:
+    def initialize(self, _):
+        while not os.path.exists({path!r}):
+            time.sleep(0.1)
+
+    def execute(self, requests):
+        return []
+"""
 
 
 def ready(name, version="1"):
@@ -28,7 +43,7 @@ def test_an_old_index_follows_what_is_ready():
         ready("stays"),
         broken,
         ready("comes", "2"),
-        IndexEntry("goes", "1", "UNAVAILABLE", "unloaded"),
+        IndexEntry("goes", "1", "UNLOADING", ""),
     ]
 
 
@@ -94,3 +109,46 @@ def test_when_both_lose_the_bucket_triton_is_left_free_to_answer(
 
         assert not tritons_relay.requests
         assert (serve.result("m")["verdict"], serve.metric("triton_up")) == ("healthy", 1)
+
+
+@pytest.mark.slow
+def test_load_brings_back_what_a_restart_dropped_during_an_outage(bucket, relay, repository, start_triton, tmp_path):
+    for name in "ab":
+        write_model(repository, name, HEALTHY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", "--load-model=a", repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url, "--load") as serve:
+        serve.wait_for_verdict("b", "healthy")
+        relay.is_cut = True
+        serve.json("/gate")  # It lists the bucket at once.
+        triton.restart()
+        serve.wait_for(
+            lambda: any(m["name"] == "b" and m["verdict"] == "skipped" for m in serve.json("/verdicts")["models"])
+        )
+
+        relay.is_cut = False
+        serve.wait_for(lambda: server.index() == [ready("a"), ready("b")])
+
+
+@pytest.mark.slow
+def test_it_is_not_ready_while_a_load_that_began_after_the_last_index_lasts(bucket, repository, start_triton, tmp_path):
+    write_model(repository, "m", replace(HEALTHY, seconds=0.1), reference=False)  # Its check takes many seconds.
+    bucket.upload()
+    bucket.put("late/config.pbtxt", ('backend: "python"\n' + "".join(toy_config().splitlines(True)[1:4])).encode())
+    bucket.put("late/1/model.py", WAITS_FOR_A_FILE.format(path=str(go := tmp_path / "go")).encode())
+    triton = start_triton("explicit", "--load-model=m", repository=bucket.for_triton)
+
+    with (
+        connect(triton) as server,
+        ThreadPoolExecutor() as pool,
+        Sidecar(triton.address, tmp_path, "--repository", bucket.url) as serve,
+    ):
+        try:
+            serve.wait_for(lambda: "still being checked" in serve.request("/readyz")[1])
+            pool.submit(server.load, "late")
+            serve.wait_for_verdict("m", "healthy")
+            assert serve.request("/readyz") == (503, "not ready: models are still being loaded\n")
+        finally:
+            go.touch()
+        serve.wait_for(lambda: serve.request("/readyz")[0] == 200)

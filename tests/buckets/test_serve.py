@@ -251,6 +251,24 @@ def test_a_cap_does_not_deploy_what_was_uploaded_during_an_outage(
         assert served(server, "m") == [limit]
 
 
+def test_a_fault_that_came_and_went_during_an_outage_is_not_capped(bucket, relay, repository, start_triton, tmp_path):
+    write_model(repository, "m", HEALTHY, reference=False)
+    bucket.upload()
+    triton = start_triton("explicit", LOAD_ALL, repository=bucket.for_triton)
+
+    with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url, **EAGER) as serve:
+        serve.wait_for_verdict("m", "healthy")
+        deploy_unseen(bucket, relay, server, serve, FAULTY)
+        serve.wait_for(lambda: is_found_without_hash(serve))
+        deploy_unseen(bucket, relay, server, serve, RETRAINED)
+        serve.wait_for_checks("m", 4)  # Triton's counts pass those of the faulty load.
+
+        relay.is_cut = False
+        assert serve.wait_for_verdict("m", "healthy")["engine_sha256"] == file_sha256(repository / "m/1/model.plan")
+        assert served(server, "m") == [8]
+        assert "quarantining" not in serve.log()
+
+
 def test_a_bucket_that_hangs_holds_up_no_model_on_a_disk(bucket, relay, repository, start_triton, tmp_path):
     write_model(repository, "remote", HEALTHY, reference=False)
     bucket.upload()

@@ -45,6 +45,10 @@ class BucketTriton(TritonServer):
             self._ask()
         return brought_up_to_date(self._index, self._ready_then, self._ready)
 
+    def is_loading_now(self) -> bool:
+        self._due = 0.0
+        return any(entry.state == "LOADING" for entry in self.index())
+
     def load(self, name: str, config: ModelConfig | None = None, files: Mapping[str, bytes] | None = None) -> None:
         self._due = 0.0
         super().load(name, config, files)
@@ -73,5 +77,6 @@ def brought_up_to_date(index: Sequence[IndexEntry], then: Ready, now: Ready) -> 
     return [
         *(entry for entry in index if (entry.name, entry.version) not in outdated),
         *(IndexEntry(*key, "READY", "") for key in sorted(came)),
-        *(IndexEntry(*key, "UNAVAILABLE", "unloaded") for key in sorted(went) if key in listed),
+        # Not "unloaded", which `--load` would remember as an operator's wish. Triton may have restarted.
+        *(IndexEntry(*key, "UNLOADING", "") for key in sorted(went) if key in listed),
     ]

@@ -163,7 +163,7 @@ class QuarantineController:
         return bool(unloaded and record and record.status.effect == "served") or is_copy(name)
 
     def _respond(self, name: str, verdicts: Sequence[ModelResult], wait: float) -> None:
-        model = self._model(name)
+        model, loads = self._model(name), self._loads.serials(name)
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in verdicts)
         trial_over = not (undecided and 0 < model.trial_checks < _TRIAL_CHECKS)
         with self._guarded(name), self._locked(wait) as locked:
@@ -171,6 +171,8 @@ class QuarantineController:
                 return  # It was forgotten while we waited for the lock.
             is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
             world = self._world_to_change(name, trial_over and not is_proven)
+            if loads != self._loads.serials(name):
+                return  # Its files have come into view, and may be a fix. That brings a new check.
             self._watch_for_polling(name, world)
             hashes = {each.result.version: each.result.engine_sha256 for each in self.findings.current(name)}
             verdicts = [replace(v, engine_sha256=v.engine_sha256 or hashes.get(v.version)) for v in verdicts]

@@ -76,10 +76,10 @@ class FindingLog:
 
         def with_hash(finding: Finding) -> Finding:
             result = finding.result
-            if result.engine_sha256 or self._was_reloaded(finding, result.version):
+            if result.engine_sha256:
                 return finding
             engine = next((each for each in self._loads.identify(name) if each.model.version == result.version), None)
-            if not (engine and any(map(url_of, engine.stamps))):
+            if not (engine and any(map(url_of, engine.stamps))) or self._was_reloaded(finding, result.version):
                 return finding
             is_same = not was_uploaded_after(engine.stamps, finding.counted_at or finding.since)
             return replace(finding, result=replace(result, engine_sha256=engine.sha256)) if is_same else finding

@@ -231,12 +231,13 @@ class LoadTracker:
         if stamps == engine.stamps or outage_for(self._settings.repository, engine.model.name):
             return engine
         counters = self.counters.get(engine.key)
-        has_run = counters and counters.executions_by_size
-        if has_run and not engine.stamps and was_uploaded_after(stamps, engine.seen_at):
-            return replace(engine, stamps=stamps, disowned=True)
-        if not (engine.stamps and has_run):
+        if not (counters and counters.executions_by_size):
             # Nothing could show a reload, so take the disk's word, as at start.
             return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles)
+        if not engine.stamps:  # They could not be seen when it was loaded.
+            if was_uploaded_after(stamps, engine.seen_at):
+                return replace(engine, stamps=stamps, disowned=True)
+            return replace(engine, stamps=stamps, load=next(self._loads), deployed_at=time.time())
         # Sync tools rewrite files with the same bytes.
         same = engine.sha256 and _sizes(stamps) == _sizes(engine.stamps) and engine_sha256([*stamps]) == engine.sha256
         return replace(engine, stamps=stamps) if same else engine

@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from validator.catalog.loading import Loader
@@ -13,6 +14,7 @@ from validator.errors import TritonError, TritonUnreachable
 from validator.history.recorder import Recorder
 from validator.quarantine.archive import HistoryFiles
 from validator.report.advice import software_versions
+from validator.service.bucket_triton import BucketTriton
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.exposure import Exposure
@@ -210,7 +212,7 @@ class Worker:
             quarantines = {name: status for name, status in self.controller.statuses().items() if concerns_us(name)}
         views = self._verdicts.views(self._queue.is_retrying, concerns_us)
         served = {engine.key for engines in self._loads.engines.values() for engine in engines}
-        self.snapshot = Snapshot(
+        snapshot = Snapshot(
             views=tuple(map(self._exposure.counted, views)),
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
@@ -220,4 +222,7 @@ class Worker:
             versions=self._versions,
             interval=self._queue.interval,
         )
-        self.has_been_ready |= self.snapshot.why_not_ready() is None
+        if isinstance(self._server, BucketTriton) and self.snapshot.why_not_ready() and not snapshot.why_not_ready():
+            snapshot = replace(snapshot, loading=self._server.is_loading_now())  # Readiness is never taken back.
+        self.snapshot = snapshot
+        self.has_been_ready |= snapshot.why_not_ready() is None
