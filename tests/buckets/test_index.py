@@ -133,7 +133,7 @@ def test_load_brings_back_what_a_restart_dropped_during_an_outage(bucket, relay,
 
 @pytest.mark.slow
 def test_it_is_not_ready_while_a_load_that_began_after_the_last_index_lasts(bucket, repository, start_triton, tmp_path):
-    write_model(repository, "m", replace(HEALTHY, seconds=0.1), reference=False)  # Its check takes many seconds.
+    write_model(repository, "m", replace(HEALTHY, seconds=0.04), reference=False)  # Its check takes many seconds.
     bucket.upload()
     bucket.put("late/config.pbtxt", ('backend: "python"\n' + "".join(toy_config().splitlines(True)[1:4])).encode())
     bucket.put("late/1/model.py", WAITS_FOR_A_FILE.format(path=str(go := tmp_path / "go")).encode())
