@@ -122,10 +122,12 @@ def test_rare_garbage_adds_up_to_a_cap_at_1(repository, start_triton, start_serv
     put_model(repository, "m", Fault(every=every))
     triton = start_triton("explicit", LOAD_ALL)
     serve = start_serve(triton.address, "--repository", repository, *state, **EAGER | {"interval": 0.05})
+    # Garbage in only part of a merge makes one check suspect, but is no gross error and is not remembered.
+    first = serve.wait_for(lambda: (result := serve.result("m")) and result["sizes_wrong"] and result)
+    before = len(serve.log())
     serve.wait_for(lambda: serve.metric("served_batch_size", model="m") == 1)
-    since_first_seen = serve.log().partition("WARNING m version 1 is ")[2]
-    assert "INFO m version 1 is healthy" not in since_first_seen
-    assert every == 50 or since_first_seen.startswith("suspect")
+    assert "INFO m version 1 is healthy" not in serve.log()[before:]
+    assert every == 50 or first["verdict"] == "suspect"
     assert (on_disk(repository, "m"), is_shut(serve), serve.result("m")["verdict"]) == ([1], True, "batch_divergent")
 
 
