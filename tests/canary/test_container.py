@@ -57,11 +57,15 @@ def test_passes_a_healthy_repository_with_host_networking(host_only, repository)
 def test_fails_a_faulty_repository_on_a_bridge(bridged, repository):
     write_model(repository, "faulty", StandIn(toy_onnx(), (Fault(),)), toy_config(1))
     write_model(repository, "too_small", StandIn(toy_onnx(), profiles=((1, 4),)))
+    write_model(
+        repository, "refused", StandIn(toy_onnx()), toy_config(8, "dynamic_batching { preferred_batch_size: 9 }")
+    )
     before = snapshot(repository)
-    code, report = finish(bridged, start(bridged, repository, "--max-batch-size=8"))
-    faulty, too_small = report["models"]
+    code, report = finish(bridged, start(bridged, repository, "--max-batch-size=8", "--no-lint"))
+    faulty, refused, too_small = report["models"]
     assert (code, faulty["verdict"], faulty["safe_batch_size"]) == (1, "batch_divergent", 1)
-    assert "model_lifecycle.cc" in too_small["reason"] and "only supports max-batch 4" in too_small["reason"]
+    assert too_small["reason"].endswith("only supports max-batch 4")
+    assert "preferred size must be <= max batch size" in refused["reason"], "only the container's log says so"
     assert snapshot(repository) == before
 
 
