@@ -126,3 +126,8 @@ class Prefix:
 
     def listing(self):
         return self.store.list(self.name).collect()
+
+
+def lose_bucket(relay, serve):
+    relay.is_cut = True
+    serve.json("/gate")  # It lists the bucket at once.

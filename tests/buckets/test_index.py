@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.buckets.rig import lose_bucket
 from tests.quarantine.rig import HEALTHY, LOAD_ALL
 from tests.service.rig import EAGER, Sidecar
 from tests.support import connect, wait_until
@@ -99,8 +100,7 @@ def test_when_both_lose_the_bucket_triton_is_left_free_to_answer(
 
     with Sidecar(triton.address, tmp_path, *flags, **EAGER) as serve:
         serve.wait_for(lambda: serve.json("/gate")["passed"])
-        relay.is_cut = True
-        serve.json("/gate")  # It lists the bucket at once.
+        lose_bucket(relay, serve)
         serve.wait_for_verdict("remote", "inconclusive")
         tritons_relay.hangs = True
         tritons_relay.requests.clear()
@@ -120,8 +120,7 @@ def test_load_brings_back_what_a_restart_dropped_during_an_outage(bucket, relay,
 
     with connect(triton) as server, Sidecar(triton.address, tmp_path, "--repository", bucket.url, "--load") as serve:
         serve.wait_for_verdict("b", "healthy")
-        relay.is_cut = True
-        serve.json("/gate")  # It lists the bucket at once.
+        lose_bucket(relay, serve)
         triton.restart()
         serve.wait_for(
             lambda: any(m["name"] == "b" and m["verdict"] == "skipped" for m in serve.json("/verdicts")["models"])

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.buckets.rig import lose_bucket
 from tests.quarantine.rig import (
     FAULTY,
     HEALTHY,
@@ -49,8 +50,7 @@ def status(tmp_path, *arguments):
 
 
 def deploy_unseen(bucket, relay, server, serve, engine):
-    relay.is_cut = True
-    serve.json("/gate")  # It lists the bucket at once.
+    lose_bucket(relay, serve)
     time.sleep(1)  # Triton loads only what is newer, and S3 counts in seconds.
     write_model(bucket.folder, "m", engine, reference=False)
     bucket.upload()

@@ -113,7 +113,7 @@ def _ready(server: TritonServer, settings: Settings, entry: IndexEntry) -> Serve
 
 
 def _has_failed(entry: IndexEntry) -> bool:
-    return entry.reason not in ("", "unloaded") and entry.state != "LOADING"
+    return entry.reason not in ("", "unloaded") and not entry.loading
 
 
 def _not_ready(settings: Settings, entry: IndexEntry) -> ModelResult | None:
@@ -127,7 +127,7 @@ def _not_ready(settings: Settings, entry: IndexEntry) -> ModelResult | None:
         return ModelResult(entry.name, entry.version, Verdict.SKIPPED, "the settings name it, but it is not loaded")
     elif _has_failed(entry):
         verdict, reason = Verdict.INCONCLUSIVE, f"Triton could not load it: {entry.reason}"
-    elif entry.state == "LOADING":
+    elif entry.loading:
         verdict, reason = Verdict.INCONCLUSIVE, "Triton is still loading it"
     elif entry.state:
         verdict, reason = Verdict.SKIPPED, "unloaded by the operator"

@@ -78,7 +78,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         splitters = (file.folder / SPLITTER_FOLDER / version / SPLITTER_FILE for version in record.measure.hashes)
         seen = replace(seen, has_split_files=all(map(Path.exists, (file.folder.parent / second, *splitters))))
         if triton and second not in seen.served:
-            loading = frozenset(entry.name for entry in triton.server.index() if entry.state == "LOADING")
+            loading = frozenset(entry.name for entry in triton.server.index() if entry.loading)
             seen = replace(seen, second_failure=triton.load_failure(second), loading=loading)
     return Change(record, replace(seen, outage=_outage(key, seen)), world.settings)
 

@@ -47,7 +47,7 @@ class BucketTriton(TritonServer):
 
     def is_loading_now(self) -> bool:
         self._due = 0.0
-        return any(entry.state == "LOADING" for entry in self.index())
+        return any(entry.loading for entry in self.index())
 
     def load(self, name: str, config: ModelConfig | None = None, files: Mapping[str, bytes] | None = None) -> None:
         self._due = 0.0

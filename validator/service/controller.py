@@ -216,8 +216,8 @@ class QuarantineController:
     def _to_reconcile(self, name: str, world: World) -> Quarantine | None:
         model = self._model(name)
         record, last = self._own_view(name), model.record
-        was_replaced, model.was_replaced = model.was_replaced, name in (world.replaced or ())
-        is_deployed = was_replaced and not model.was_replaced and world.may_be_new and world.mode == "explicit"
+        caught_up = model.is_no_longer_replaced(name in (world.replaced or ()))
+        is_deployed = caught_up and world.may_be_new and world.mode == "explicit"
         if record and record.measure and is_deployed and not record.desired.engines:
             # What held up the change has been loaded. No hash can tell whether it is a fix, so a check must.
             record = record.with_applied(trying=False)

@@ -63,6 +63,11 @@ class RetryState:
         is_storage = isinstance(error, StorageError | OSError | BucketOutage)
         self.next_try = time.monotonic() + (_STORAGE_RETRY_SECONDS if is_storage else backoff)
 
+    def is_no_longer_replaced(self, is_replaced: bool) -> bool:
+        """Since the last call."""
+        was_replaced, self.was_replaced = self.was_replaced, is_replaced
+        return was_replaced and not is_replaced
+
     def changed_without_restart(self, served: ModelConfig | None) -> bool:
         (then, before), self.last_served = self.last_served, (time.monotonic(), served)
         return bool(before and served and served != before and time.monotonic() - then < _FASTEST_RESTART_SECONDS)

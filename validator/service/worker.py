@@ -217,7 +217,7 @@ class Worker:
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
             held_back=frozenset(filter(self.controller.holds_back, listed)),
-            loading=bool(self._loader and self._loader.has_more) or any(e.state == "LOADING" for e in self._index),
+            loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),
             triton_error=self._triton_error,
             versions=self._versions,
             interval=self._queue.interval,

@@ -42,6 +42,10 @@ class IndexEntry:
     def ready(self) -> bool:
         return self.state == "READY"
 
+    @property
+    def loading(self) -> bool:
+        return self.state == "LOADING"
+
 
 @dataclass(frozen=True)
 class Statistics:

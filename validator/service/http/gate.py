@@ -97,7 +97,7 @@ def _names(results: Sequence[ModelResult]) -> str:
 def _may_get_reference(result: ModelResult, index: Sequence[IndexEntry], settings: Settings) -> bool:
     """Its reference failed, or a shadow has come since the check."""
     shadows = shadows_of(settings, result.name)
-    return result.errored or any(entry.name in shadows and (entry.ready or entry.state == "LOADING") for entry in index)
+    return result.errored or any(entry.name in shadows and (entry.ready or entry.loading) for entry in index)
 
 
 def _describe(result: ModelResult) -> str:
@@ -126,7 +126,7 @@ def _outdated(
     inventory = discover(server, settings, index)
     counters = {(counted.name, counted.version): counted for counted in server.statistics()}
     served = {(model.name, model.version): model for model in inventory.targets}
-    yield from ((entry.name, "is being loaded") for entry in index if entry.state == "LOADING")
+    yield from ((entry.name, "is being loaded") for entry in index if entry.loading)
     known = {name for name, _ in views}
     for result in inventory.settled:
         is_news = result.name not in known or (result.errored and (result.name, result.version) not in views)
