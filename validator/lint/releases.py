@@ -33,9 +33,11 @@ def check_release(model: ModelFolder, release: str | None) -> Problems:
 
 
 def _newer_than_24_10(model: ModelFolder) -> Iterator[tuple[str, str]]:
-    """Where in the config, and what."""
+    """Where in the config, and what. A field that comes again is named once."""
+    first: dict[str, int] = {}
     for path, field in fields_of(model):
         if path in _NEWER_FIELDS:
-            yield place(model, field.start), f"the field `{path}`"
+            first.setdefault(f"the field `{path}`", field.start)
         elif path == "platform" and model.written.platform == "torch_aoti":
-            yield place(model, field.start), "the platform `torch_aoti`"
+            first.setdefault("the platform `torch_aoti`", field.start)
+    return ((place(model, start), what) for what, start in first.items())

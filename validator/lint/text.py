@@ -18,6 +18,7 @@ def check_numbers(model: ModelFolder) -> Problems:
             text = model.text[value.start : value.end]
             if _STARTS_A_NUMBER.match(text) and not _NUMBER.fullmatch(text):
                 yield Error.CONFIG_SYNTAX, f"{place(model, value.start)}: write {text.decode()} in plain digits"
+                return  # Like any other error of syntax, it ends the parsing.
 
 
 def fields_of(model: ModelFolder) -> Iterator[tuple[str, Field]]:

@@ -10,7 +10,7 @@ from validator.tensors import VARIABLE, Shape
 Profile = Mapping[str, tuple[Shape, Shape]]
 """The smallest and the largest shape of each input, batch axis included."""
 
-_SHAPE = re.compile(r"\s*(.+):(\d+(?:x\d+)*)\s*")
+_SHAPE = re.compile(r"(.+):(\d{1,19}(?:x\d{1,19})*)")
 
 
 def builds_on_demand(config: ModelConfig) -> bool:
@@ -37,5 +37,5 @@ def declared_profile(config: ModelConfig) -> Profile | None:
 
 def _shapes(text: str) -> dict[str, Shape]:
     """From `ids:1x16,mask:1x16`. A name comes again for each further profile, and the first one counts."""
-    matches = filter(None, map(_SHAPE.fullmatch, reversed(text.split(","))))
+    matches = filter(None, (_SHAPE.fullmatch(part.strip()) for part in reversed(text.split(","))))
     return {match[1]: tuple(map(int, match[2].split("x"))) for match in matches}

@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
 from tritonclient.grpc import model_config_pb2
 
 from validator.buckets.paths import shown
@@ -18,6 +18,11 @@ ModelConfig = Any
 """A `model_config_pb2.ModelConfig`; tritonclient ships no types."""
 
 _POSITION_AND_LINE = re.compile(r"^\d+:\d+ : (?:'.*?': )?", re.DOTALL)
+
+# Protobuf looks for `\x` from every backslash of a run, which takes minutes for a long one. Looking only from the
+# first finds the same. Its parser takes no other tokenizer, so the pattern is changed in place.
+if hex_escape := vars(text_encoding).get("_CUNESCAPE_HEX"):
+    vars(text_encoding)["_CUNESCAPE_HEX"] = re.compile(r"(?<!\\)" + hex_escape.pattern)
 
 
 def config_path(model_folder: Path, config_name: str | None) -> Path:

@@ -15,6 +15,7 @@ _TOKEN = re.compile(
     rb"""(?P<space>[ \t\r\n\v\f]+)
        | (?P<comment>\#[^\n\0]*)
        | (?P<string>"(?:[^"\\\n\0]|\\[abfnrtv\\?'"0-7xuU])*"|'(?:[^'\\\n\0]|\\[abfnrtv\\?'"0-7xuU])*')
+       | (?P<unclosed>["'][^\n]*)  # Taken whole, or each escaped quote in it would start another search.
        | (?P<word>[\w.+-]+)
        | (?P<mark>[{}<>\[\]:;,])
        | (?P<stray>.)""",
@@ -129,7 +130,7 @@ class _Parser:
     def _unexpected(self, wanted: str) -> ConfigError:
         if self._text in (b"$", b"%"):
             return self._error("a template placeholder is still here; fill it in")
-        if self._text in (b'"', b"'"):
+        if self._kind == "unclosed":
             return self._error("a string is not closed on its line, or has a backslash that should be doubled")
         if self._text == b"\0":
             return self._error("a zero byte, as in UTF-16 or a binary file; save it as UTF-8")
