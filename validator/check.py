@@ -70,19 +70,17 @@ def check_server(
     on_step: Callable[[ProbeEvent], None] = ignore,
     options: CheckOptions = USUAL,
     archive: Archive | None = None,
-    connection: Settings | None = None,
 ) -> Report:
     """One pass over the models as they are served now. If Triton goes away, the results so far are kept.
 
     `archive` tells earlier probes from clients' requests. With it, a batch fault also says whom its cap would hit.
-    `connection` reaches this Triton, where the TLS keys of `settings` are only for a reference on another.
     """
     open_repositories(settings)
     if settings.seed is None:
         settings = settings.model_copy(update={"seed": new_seed()})
     results: list[ModelResult] = []
     report = Report((), settings.triton)
-    with TritonServer(connection or settings) as server:
+    with TritonServer(settings) as server:
         try:
             report = replace(report, versions=software_versions(server.version()))
             results += Loader(server, settings).load_new(server.index()) if settings.load else ()

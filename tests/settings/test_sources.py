@@ -20,6 +20,13 @@ models:
     outputs:
       boxes: {valid_count: count, unordered: true}
 """
+MERGED_TWICE = """\
+models:
+  first: &half {precision: fp16, on_wrong: unload}
+  second: &full {<<: *half, precision: fp32}
+  <<: {007: {<<: *full, on_wrong: alert}}
+defaults: {<<: *full}
+"""
 
 
 @pytest.fixture
@@ -71,6 +78,16 @@ def test_files_as_people_save_them(load, content):
     assert load(content) == load(CLEAN)
 
 
+def test_an_anchor_that_overrides_a_merged_key_can_be_merged_again(load):
+    settings = load(MERGED_TWICE)
+    assert {name: (own.precision, own.on_wrong) for name, own in settings.models.items()} == {
+        "first": ("fp16", "unload"),
+        "second": ("fp32", "unload"),
+        "007": ("fp32", "alert"),
+    }
+    assert settings.defaults == settings.models["second"]
+
+
 def test_model_names_stay_text(load):
     assert set(load("models: {no: {precision: fp16}, 007: {precision: fp16}}").models) == {"no", "007"}
 
@@ -81,6 +98,8 @@ def test_model_names_stay_text(load):
         ("intervall: 3", "intervall: unknown key; the nearest known key is `interval`"),
         ("models: {m: {outputs: {y: {unorderd: true}}}}", "models.m.outputs.y.unorderd: unknown key; .* `unordered`"),
         ("defaults: {reference: {modle: x}}", "defaults.reference.modle: unknown key; .* `model`"),
+        ("defaults: {reference: {model: m, tls: true}}", "defaults.reference: .* only with `triton`"),
+        ("defaults: {reference: {model: m, triton: 'b:1', tls_key: k}}", "defaults.reference: mutual TLS needs both"),
         ("defaults: {precision: fp8}", "defaults.precision: Input should be 'fp32'"),
         ("defaults: {inputs: {x: {range: [1, 0]}}}", r"write \[0, 1\]"),
         ("on_batch_divergent: split", "on_batch_divergent: .* belongs under `defaults` or `models: NAME`"),
@@ -90,6 +109,8 @@ def test_model_names_stay_text(load):
         ("defaults:\n\tprecision: fp16", "line 2: .* spaces, not tabs"),
         ("seed:\u00a01\ninterval: 2", "line 2: .* no-break spaces"),
         ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
+        ("defaults: {<<: {precision: fp16, precision: fp32}}", "`precision` is given twice"),
+        ("defaults: {<<: {precision: fp16}, on_wrong: alert, on_wrong: unload}", "`on_wrong` is given twice"),
         ("timeout: .nan", "timeout: Input should be"),
         ("timeout: .inf", "timeout: Input should be"),
         ("- a", "must hold `key: value` pairs"),

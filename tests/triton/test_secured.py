@@ -9,6 +9,7 @@ import urllib.request
 import pytest
 import yaml
 
+from tests.lint.cases import onnx_model, write_files
 from tests.quarantine.rig import FAULTY, LOAD_ALL, command
 from tests.support import NO_AUTO_COMPLETE, run_cli, wait_until
 from validator.demo.local_triton import LocalTriton
@@ -38,17 +39,16 @@ def tls_arguments(keys):
     return [f"--grpc-server-cert={keys}/server.pem", f"--grpc-server-key={keys}/server.key", "--grpc-use-ssl=true"]
 
 
+def secured_arguments(keys):
+    mutual = ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={keys}/client.pem"]
+    return [*tls_arguments(keys), *mutual, f"--grpc-restricted-protocol={GROUPS}:admin={SECRET}"]
+
+
 @pytest.fixture(scope="module")
 def triton(keys, tmp_path_factory):
     folder = tmp_path_factory.mktemp("secured")
     write_model(folder / "models", "m", FAULTY)
-    arguments = [
-        *tls_arguments(keys),
-        "--grpc-use-ssl-mutual=true",
-        f"--grpc-root-cert={keys}/client.pem",
-        f"--grpc-restricted-protocol={GROUPS}:admin={SECRET}",
-        LOAD_ALL,
-    ]
+    arguments = [*secured_arguments(keys), LOAD_ALL]
     with LocalTriton(folder / "models", folder / "scratch", "explicit", [*arguments, NO_AUTO_COMPLETE]) as started:
         yield started
 
@@ -103,6 +103,31 @@ def test_each_mistake_is_explained_without_the_secret(keys, settings_file, monke
     code, output = command("quarantine", "m", "--dry-run", "--config", settings_file(**changes))
     assert (code, advice in output) == (expected, True), output
     require_no_secret(keys, output)
+
+
+def test_a_second_triton_gets_its_own_credentials_and_none_of_ours(keys, start_triton, settings_file, tmp_path):
+    """It asks for the same header and certificate as ours, so it answers only if they are sent."""
+    repository = write_files(tmp_path / "second", onnx_model(), "source")
+    second = start_triton("none", *secured_arguments(keys), repository=repository)
+    ours = yaml.safe_load(settings_file().read_text()) | {"triton": second.address}
+
+    def check(*without, **changes):
+        reference = {"model": "source", **{key: ours[key] for key in ours if key not in without}, **changes}
+        settings = settings_file(defaults={"reference": reference})
+        _, output = command("check", "--config", settings, "--json", tmp_path / "check.json")
+        require_no_secret(keys, output)
+        (result,) = json.loads((tmp_path / "check.json").read_text())["models"]
+        return result["reference"] and result["reference"]["source"], result["reason"]
+
+    for without, refusal in (
+        (set(ours) - {"triton"}, "cannot reach"),
+        (("headers",), "protocol is restricted"),
+        (("tls_certificate", "tls_key"), "cannot reach"),
+    ):
+        source, reason = check(*without)
+        assert (source, refusal in reason, "inside `reference`" in reason) == (None, True, True), reason
+    assert "reference.headers.admin: its variable" in check(headers={"admin": {"env": SECRET}})[1]
+    assert check()[0] == f"model source v1 on {second.address}"
 
 
 def test_checking_serving_and_capping_leave_the_secret_nowhere(triton, keys, settings_file, tmp_path, monkeypatch):

@@ -20,7 +20,6 @@ from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 _log = logging.getLogger(__name__)
-_NO_TLS = {"tls": False, "tls_ca": None, "tls_certificate": None, "tls_key": None}
 _THOROUGH = CheckOptions(extra_sizes=tuple(range(1, 65)), passes=2)
 """An engine can be wrong at one size only, and its kernels can change once a size has run."""
 
@@ -58,10 +57,8 @@ class Canary:
 
     def _check(self, triton: Throwaway, selection: Selection, on_step: Callable[[ProbeEvent], None]) -> Report:
         settings = self._settings_for(wait_for_address(triton, self.settings.load_timeout), selection)
-        # Only for ours: a reference on a second Triton keeps its TLS.
-        connection = settings.model_copy(update=_NO_TLS)
         failures: dict[str, ModelResult] = {}
-        with TritonServer(connection) as server:
+        with TritonServer(settings) as server:
             for name in selection.loaded:
                 try:
                     if failure := self._load(server, triton, name, name in selection.checked):
@@ -69,7 +66,7 @@ class Canary:
                 except TritonUnreachable as error:
                     cause = explain_silence(triton, str(error))
                     return Report(tuple(failures.values()), error=f"while loading {name}: {cause}")
-            report = check_server(settings, on_step, _THOROUGH, connection=connection)
+            report = check_server(settings, on_step, _THOROUGH)
             if report.error:
                 report = replace(report, error=explain_silence(triton, report.error))
             checked = [result for result in report.models if result.name not in failures]
@@ -82,7 +79,6 @@ class Canary:
     def _settings_for(self, address: str, selection: Selection) -> Settings:
         """A settings file shared with `serve` describes the production Triton, which canary must leave alone."""
         ours: dict[str, object] = {
-            "triton": address,
             "repository": (self.repository.path.resolve(),),
             "model": selection.chosen,
         }
@@ -90,7 +86,8 @@ class Canary:
         defaults = self.settings.defaults.model_copy(update={"allow_rebuild": True})
         # Lint has warned of the other names already.
         ours["models"] = {name: own for name, own in self.settings.models.items() if name in self.repository.models}
-        return self.settings.model_copy(update={**ours, "load": False, "seed": seed, "defaults": defaults})
+        settings = self.settings.for_other_triton(address)
+        return settings.model_copy(update={**ours, "load": False, "seed": seed, "defaults": defaults})
 
     def _load(self, server: TritonServer, triton: Throwaway, name: str, raise_limit: bool) -> ModelResult | None:
         """A result only if it fails."""

@@ -8,6 +8,7 @@ from validator.lint.findings import Caution, Finding
 from validator.lint.layout import is_lfs_pointer
 from validator.lint.repository import Repository
 from validator.settings import ModelSettings, Settings
+from validator.settings.connection import Credentials
 from validator.settings.names import unknown_model_warnings
 
 
@@ -23,12 +24,17 @@ def check_named_files(repository: Repository, settings: Settings, only: Collecti
             model = repository.models.get(name)
             is_plan = model is not None and (repository.rejoined(model) or model).config.backend == "tensorrt"
             yield from (Finding.of(name, Caution.SETTINGS_FILE, text) for text in _of_section(own, repository, is_plan))
-    secrets = {key: getattr(settings, key) for key in ("tls_ca", "tls_certificate", "tls_key")}
-    secrets |= {f"headers.{key}": secret.file for key, secret in settings.headers.items()}
-    for key, path in secrets.items() if only is None else ():
+    if only is None:
+        yield from (Finding.of("", Caution.SETTINGS_FILE, text) for text in _of_credentials(settings, ""))
+
+
+def _of_credentials(credentials: Credentials, prefix: str) -> Iterator[str]:
+    files = {key: getattr(credentials, key) for key in ("tls_ca", "tls_certificate", "tls_key")}
+    files |= {f"headers.{key}": secret.file for key, secret in credentials.headers.items()}
+    for key, path in files.items():
         if path and (flaw := _flaw(path)):
             # Not the path: the secret itself may have been put in its place.
-            yield Finding.of("", Caution.SETTINGS_FILE, f"the file of `{key}` {flaw}")
+            yield f"the file of `{prefix}{key}` {flaw}"
 
 
 def _of_section(section: ModelSettings, repository: Repository, for_plans: bool) -> Iterator[str]:
@@ -39,6 +45,8 @@ def _of_section(section: ModelSettings, repository: Repository, for_plans: bool)
     for key, path in files:
         if flaw := _flaw(path):
             yield f"`{key}` names {shown(path)}, which {flaw}"
+    if reference:
+        yield from _of_credentials(reference, "reference.")
     if reference and reference.model and not reference.triton and reference.model not in repository.models:
         yield f"`reference` names the model {reference.model!r}, which is not in this repository"
 

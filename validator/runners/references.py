@@ -9,7 +9,7 @@ from validator.buckets.files import outage_of
 from validator.buckets.paths import shown
 from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
 from validator.catalog.repository import outage_for
-from validator.errors import BucketOutage, ReferenceUnusable, TritonError
+from validator.errors import BucketOutage, ReferenceUnusable, TritonError, UsageError
 from validator.results import ReferenceInfo
 from validator.runners.base import Reference, Reply
 from validator.runners.cached import AnswerCache, CachedReference
@@ -61,9 +61,7 @@ def _open(
     path = reference_file(settings, name, version)
     file = stack.enter_context(closing(CachedReference(path, settings, cache))) if path else None
     if named and named.model:
-        host = server
-        if named.triton:
-            host = stack.enter_context(TritonServer(settings.model_copy(update={"triton": named.triton})))
+        host = _second_triton(stack, settings.for_other_triton(named.triton, named)) if named.triton else server
         own = named_shadow(host, named.model, named.version, version)
         if (host.address, *own.key) == (server.address, name, version):
             raise ReferenceUnusable("`reference` names the model itself; name its ONNX source or another version")
@@ -76,3 +74,15 @@ def _open(
     if path and not os.access(path, os.R_OK):
         raise ReferenceUnusable(f"{shown(path)} is missing or cannot be read; correct `reference`, or mount it")
     return file
+
+
+def _second_triton(stack: ExitStack, settings: Settings) -> TritonServer:
+    """The usual advice for a failed connection would point to the main server's keys."""
+    try:
+        host = stack.enter_context(TritonServer(settings))
+        host.index()
+    except UsageError as error:
+        raise ReferenceUnusable(f"reference.{error}") from None
+    except TritonError as error:
+        raise ReferenceUnusable(f"{error}. This Triton's address and credentials go inside `reference`") from None
+    return host

@@ -4,16 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from validator.results import AgreementKind
 from validator.settings.base import Address, AnyCase, OneOrMany, PathOrUrl, Section, SettingsPath
+from validator.settings.connection import Credentials
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8"]
 
 
-class ReferenceSettings(Section):
-    """An ONNX file, or a model that this or another Triton serves."""
+class ReferenceSettings(Credentials):
+    """An ONNX file, or a model that this or another Triton serves. The credentials are for that other Triton."""
 
     path: PathOrUrl | None = None
     model: str | None = None
@@ -24,7 +35,14 @@ class ReferenceSettings(Section):
     def _names_one_source(self) -> "ReferenceSettings":
         if (self.path is None) == (self.model is None) or (self.path and (self.triton or self.version)):
             raise ValueError("give the path of an ONNX file, or {model: NAME} with an optional `version` and `triton`")
+        if not self.triton and self.model_fields_set & Credentials.model_fields.keys():
+            raise ValueError("`headers` and the `tls` keys go here only with `triton`, the address that they are for")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_credentials(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A finding keeps a hash of the settings that judged it, and a new certificate is no new judgement."""
+        return {key: value for key, value in dump(self).items() if key not in Credentials.model_fields}
 
 
 class ImageSettings(Section):
