@@ -5,11 +5,13 @@ import json
 import onnx
 import pytest
 
+from tests.lint.test_releases import plan
 from tests.quarantine.rig import FAULTY, HEALTHY, command
 from tests.support import run_cli
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
+from validator.engines import why_no_tensorrt
 from validator.system.files import file_sha256
 
 WRONG = StandIn(toy_onnx(), faults=(Fault("scale", 0.25, from_size=1),))
@@ -103,6 +105,14 @@ def test_lint_says_of_a_bucket_what_it_says_of_the_same_folder(bucket, repositor
         "pointer",
     }
     assert f"narrow: in its reference {bucket.url}/narrow/1/model.onnx" in output
+
+
+def test_lint_reads_a_plans_version_without_keeping_the_plan(bucket, repository, tmp_path):
+    (write_model(repository, "m", HEALTHY, reference=False) / "1/model.plan").write_bytes(plan(11, 1, 0, 106))
+    bucket.upload()
+    code, output = command("lint", bucket.url, "--triton-release=24.10")
+    assert (code, "built by TensorRT 11.1.0.106" in output) == (1, True)
+    assert why_no_tensorrt() is None or not list(tmp_path.glob("xdg-state/**/cache/**/model.plan"))
 
 
 @pytest.mark.parametrize("verb", ["check", "serve", "lint"])

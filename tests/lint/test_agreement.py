@@ -13,7 +13,6 @@ from tests.lint.cases import (
     BARE_MEMBER,
     CASES,
     COSTLY,
-    FLOATS,
     WHOLE_REPOSITORIES,
     config,
     engine,
@@ -135,12 +134,20 @@ def test_agrees_on_which_states_are_swapped(repository, start_triton, own, error
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("content", "is_short"),
-    [("a\n" * 64, False), ("a\r\n" * 63 + "a", False), ("a\n" * 63, True), ("a\r" * 64, True)],
-    ids=["whole", "no last line end", "one short", "carriage returns"],
+    ("content", "dims", "is_short"),
+    [
+        ("a\n" * 64, [64], False),
+        ("a\r\n" * 63 + "a", [64], False),
+        ("a\n" * 63, [64], True),
+        ("a\r" * 64, [64], True),
+        ("a\n" * 64, [4, 16], False),
+        ("a\n" * 16, [4, 16], True),
+    ],
+    ids=["whole", "no last line end", "one short", "carriage returns", "a whole grid", "one row of a grid"],
 )
-def test_agrees_on_which_classes_have_no_label(repository, start_triton, content, is_short):
-    files = engine("instance_group [{ count: 1 }]", y=f'{FLOATS} label_filename: "l.txt"')
+def test_agrees_on_which_classes_have_no_label(repository, start_triton, content, dims, is_short):
+    y = f'data_type: TYPE_FP32 dims: {dims} reshape {{ shape: [64] }} label_filename: "l.txt"'
+    files = engine("instance_group [{ count: 1 }]", y=y)
     write_files(repository, files | {"@/1/model.plan": StandIn(toy_onnx()).to_plan(), "@/l.txt": content})
     x = tritonclient.grpc.InferInput("x", [1, 64], "FP32")
     x.set_data_from_numpy(np.ones((1, 64), np.float32))

@@ -148,12 +148,12 @@ def test_a_reference_named_in_the_settings(repository, tmp_path):
     assert codes(repository, engine(), **named) == []
 
 
-def simulated_plan(*batches, version="10.5.0.18", widths=(64, 64), outputs="y"):
+def simulated_plan(*batches, widths=(64, 64), outputs="y"):
     """What TensorRT would say of an engine with one profile for each range of batches."""
     shape = (-1, 64 if widths == (64, 64) else -1)
     specs = [TensorSpec(name, np.dtype("float32"), shape) for name in f"x{outputs}"]
     ranges = [ShapeRange((low, widths[0]), (high, widths[1]), (high, widths[1])) for low, high in batches]
-    return PlanFacts(version, tuple(specs[:1]), tuple(specs[1:]), tuple({"x": span} for span in ranges))
+    return PlanFacts("10.5.0.18", tuple(specs[:1]), tuple(specs[1:]), tuple({"x": span} for span in ranges))
 
 
 BOTH = 'instance_group [{ profile: ["0", "1"] }]'
@@ -172,12 +172,11 @@ PLANS = {
     "output left out": (engine(), simulated_plan((1, 8), outputs="yz"), "output 'z' is missing from the config"),
     "other type": (engine(y="data_type: TYPE_FP16 dims: [64]"), simulated_plan((1, 8)), "is TYPE_FP32"),
     "other size": (engine(y="data_type: TYPE_FP32 dims: [3]"), simulated_plan((1, 8)), "makes it [-1, 3]"),
-    "other TensorRT": (engine(), simulated_plan((1, 8), version="11.1.0.106"), "Triton 24.10 has 10.5"),
 }
 
 
 @pytest.mark.parametrize(("files", "facts", "expected"), PLANS.values(), ids=PLANS)
 def test_a_plan(repository, files, facts, expected):
     model = read_repository(write_files(repository, files)).models["m"]
-    messages = [message for _, message in against_plan(model, facts, "24.10")]
+    messages = [message for _, message in against_plan(model, facts)]
     assert [expected in message for message in messages] == ([True] if expected else [])

@@ -8,6 +8,7 @@ from validator.lint import lint, read_repository
 from validator.settings import Settings
 
 LABELS = "label\n" * 64
+SECOND = {"model": "source", "triton": "127.0.0.1:1"}
 
 
 def labelled(name="labels.txt", dims="[64]"):
@@ -47,10 +48,11 @@ def test_links_that_stay_in_a_linked_folder_are_fine(repository, tmp_path):
         (LABELS, "[-1, 1000]", "64 of the 1000"),
         ("cat;dog", "[2]", "1 of the 2"),
         ("", "[2]", "0 of the 2"),
-        ("cat\n", "[4, 30, 30]", None),
+        ("cat\n" * 4, "[100, 9]", "4 of the 900"),
+        (LABELS, "[8, 8]", None),
         ("cat\n", "[-1]", None),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_label_file_that_is_too_short_is_a_warning(repository, content, dims, count):
     write_files(repository, labelled(dims=dims) | {"@/labels.txt": content})
@@ -95,6 +97,11 @@ def test_the_command_warns_of_a_missing_samples_file_and_a_misspelt_model(reposi
         ({"models": {"m": {"reference": "absent.onnx"}}}, "absent.onnx, which does not exist"),
         ({"models": {"m": {"reference": {"model": "absent"}}}}, "'absent', which is not in this repository"),
         ({"models": {"m": {"reference": {"model": "absent", "triton": "127.0.0.1:1"}}}}, None),
+        ({"defaults": {"reference": SECOND | {"tls_ca": "SECRET"}}}, "`defaults`, the file of `reference.tls_ca` does"),
+        (
+            {"models": {"m": {"reference": SECOND | {"headers": {"admin": {"file": "SECRET"}}}}}},
+            "`reference.headers.admin` does not exist",
+        ),
         ({"tls_certificate": "good.txt", "tls_key": "SECRET"}, "`tls_key` does not exist"),
         ({"headers": {"admin": {"file": "SECRET" * 99}}}, "`headers.admin` cannot be read"),
     ],

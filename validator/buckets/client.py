@@ -77,10 +77,12 @@ class Bucket:
                     if key := each["path"][len(self._prefix) :]:
                         yield key, Version(each["size"], each["e_tag"], each["last_modified"].timestamp())
 
-    def read(self, key: str, version: Version) -> Iterator[bytes]:
+    def read(self, key: str, version: Version, most_bytes: int | None = None) -> Iterator[bytes]:
         """That version or none, so that bytes are never filed under another upload."""
+        options: dict[str, Any] = {"if_match": version.etag} if version.etag else {}
+        options |= {"range": (0, most_bytes)} if most_bytes else {}
         with self._explained(key):
-            result = self._store.get(self._prefix + key, options={"if_match": version.etag} if version.etag else None)
+            result = self._store.get(self._prefix + key, options=options)
             yield from result.stream(2**22)
 
     def _require_credentials(self, scheme: str) -> None:

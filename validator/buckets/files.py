@@ -71,6 +71,14 @@ def readable(path: Path, beside: Sequence[Path] = ()) -> Path:
     return _mirror(tree).fetch([path, *beside])[0]
 
 
+def first_bytes(path: Path, count: int) -> bytes:
+    """The rest of an object is not downloaded."""
+    if (tree := tree_of(path)) is not None and is_placeholder(path):
+        return _mirror(tree).first_bytes(path, count)
+    with path.open("rb") as file:
+        return file.read(count)
+
+
 def sha256_of(path: Path) -> str | None:
     """None if the file cannot be read."""
     if (tree := tree_of(path)) is None or not is_placeholder(path):

@@ -98,6 +98,10 @@ class Mirror:
                 self._save(entries | {key: _Entry(entry.version, digest.hexdigest())})
         return digest.hexdigest()
 
+    def first_bytes(self, path: Path, count: int) -> bytes:
+        self._require_no_outage()
+        return b"".join(self._bucket.read(self._key(path), self._entry(path).version, count))
+
     def fetch(self, paths: Sequence[Path]) -> list[Path]:
         """Real copies, which lie to each other as `paths` do. Each has its placeholder's mtime, to show its version."""
         self._require_no_outage()

@@ -30,12 +30,18 @@ model_config_name = click.option(
     metavar="N",
     help="As in Triton's --backend-config, for ONNX models with no limit.  [default: 4]",
 )
+@click.option(
+    "--version-compatible",
+    is_flag=True,
+    help="As in Triton's --backend-config, to load version-compatible plans from an older TensorRT.",
+)
 @options.config
 @options.json_file
 def command(
     directory: Path,
     triton_release: str | None,
     default_max_batch_size: int | None,
+    version_compatible: bool,
     json_file: Path | None,
     **flags: Any,
 ) -> ExitCode:
@@ -51,7 +57,7 @@ def command(
     directory = settings.repository[0] if is_url(directory) else directory
     refresh([directory], settings.bucket_cache_size, retry=True)
     repository = read_repository(directory, settings.model_config_name)
-    findings = lint(repository, settings, triton_release, default_max_batch_size=default_max_batch_size)
+    findings = lint(repository, settings, triton_release, None, default_max_batch_size, version_compatible)
     errors = sum(finding.is_error for finding in findings)
     counts = {"model": len(repository.models), "error": errors, "warning": len(findings) - errors}
     summary = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from validator.buckets.files import first_bytes
+
 _MAGICS = (b"ftrt", b"vtrt")
 _VERSION = slice(24, 28)
 """Major, minor, patch and build. NVIDIA documents no header, so an unknown one gives no answer."""
@@ -10,8 +12,7 @@ _VERSION = slice(24, 28)
 def built_with(plan: Path) -> str | None:
     """Such as 10.5.0.18."""
     try:
-        with plan.open("rb") as file:
-            header = file.read(_VERSION.stop)
+        header = first_bytes(plan, _VERSION.stop)
     except OSError:
         return None
     is_known = len(header) == _VERSION.stop and header.startswith(_MAGICS) and header[_VERSION.start] > 0

@@ -7,11 +7,12 @@ from validator.buckets.files import refresh
 from validator.buckets.paths import shown
 from validator.catalog.folder import ModelFolder
 from validator.lint import layout, onnx_files, scheduling
+from validator.lint.accelerators import check_accelerators
 from validator.lint.ensemble_graph import check_ensemble_graph
 from validator.lint.ensemble_members import check_members
 from validator.lint.findings import Caution, Error, Finding, Problems
 from validator.lint.labels import check_labels
-from validator.lint.plans import check_plans
+from validator.lint.plans import check_plan_versions, check_plans
 from validator.lint.releases import check_release
 from validator.lint.repository import Repository, read_repository, unreadable
 from validator.lint.sequences import check_sequences
@@ -28,6 +29,7 @@ __all__ = ["Finding", "Repository", "lint", "read_repository"]
 class _Server(NamedTuple):
     release: str | None
     default_limit: int
+    version_compatible: bool
 
 
 def lint(
@@ -36,8 +38,12 @@ def lint(
     release: str | None = None,
     only: Collection[str] | None = None,
     default_max_batch_size: int | None = None,
+    version_compatible: bool = True,
 ) -> list[Finding]:
-    """With no `release`, what only some releases refuse is a warning."""
+    """With no `release`, what only some releases refuse is a warning.
+
+    `version_compatible` is false if the server is known to lack that setting of the TensorRT backend.
+    """
     if not repository.models:
         message = f"{shown(repository.path)} holds no model folder, so nothing was checked; is it the right path?"
         return [Finding.of("", Caution.EMPTY_REPOSITORY, message)]
@@ -45,9 +51,8 @@ def lint(
     settings = settings.model_copy(update={"repository": (repository.path,)})
     findings = [finding for finding in repository.unread if only is None or finding.model in only]
     findings += (*check_names(repository, settings), *check_named_files(repository, settings, only))
-    server = _Server(
-        release, onnx_files.DEFAULT_MAX_BATCH_SIZE if default_max_batch_size is None else default_max_batch_size
-    )
+    default_limit = onnx_files.DEFAULT_MAX_BATCH_SIZE if default_max_batch_size is None else default_max_batch_size
+    server = _Server(release, default_limit, version_compatible)
     for name, model in repository.models.items():
         if model and (only is None or name in only):
             try:
@@ -106,4 +111,6 @@ def _check(model: ModelFolder, repository: Repository, settings: Settings, serve
     yield from check_members(model, {**repository.models, **completed}, repository.members)
     yield from onnx_files.check_served_onnx(model, server.release)
     yield from onnx_files.check_reference(model, repository.models, settings)
-    yield from check_plans(model, server.release)
+    yield from check_accelerators(model, server.release)
+    yield from check_plan_versions(model, server.release, server.version_compatible)
+    yield from check_plans(model)

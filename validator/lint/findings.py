@@ -35,7 +35,9 @@ class Error(str, Enum):
     ONNX_MISMATCH = "onnx-mismatch"
     ONNX_VERSION = "onnx-version"
     ONNX_NODE = "onnx-node"
+    ACCELERATOR = "accelerator"
     PLAN_MISMATCH = "plan-mismatch"
+    PLAN_RELEASE = "plan-release"
 
 
 class Caution(str, Enum):

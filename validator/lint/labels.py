@@ -1,5 +1,7 @@
 """Rules for label files."""
 
+import functools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,10 @@ def check_labels(model: ModelFolder, release: str | None) -> Problems:
         if lines < (classes := _classes(output)):
             yield (
                 Caution.LABELS_SHORT,
-                f"{name} has labels for {lines} of the {classes} classes of {output.name!r}; give one on each line",
+                (
+                    f"{name} has labels for {lines} of the {classes} classes of {output.name!r}, since Triton takes "
+                    "each value of a row for a class; give one on each line"
+                ),
             )
 
 
@@ -42,6 +47,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def _classes(output: Any) -> int:
-    """0 unless it is a list of scores. A detector's grid has labels too, for clients that read the file themselves."""
+    """0 unless it holds scores. Triton ranks a whole row at once, and a variable axis has at least one entry."""
     sizes = [size for size in output.dims if size > 1]
-    return int(sizes[0]) if len(sizes) == 1 and type_name(output.data_type).startswith(("TYPE_FP", "TYPE_BF")) else 0
+    is_scores = sizes and type_name(output.data_type).startswith(("TYPE_FP", "TYPE_BF"))
+    return functools.reduce(lambda count, size: min(count * size, sys.maxsize), sizes, 1) if is_scores else 0

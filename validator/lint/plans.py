@@ -1,4 +1,4 @@
-"""Rules for a TensorRT plan, where TensorRT is there to read it."""
+"""Rules for a TensorRT plan: for its header and, where TensorRT is there to read it, for the rest."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from validator.buckets.files import readable
 from validator.catalog.folder import ModelFolder
 from validator.engines import describe_plan, why_no_tensorrt
 from validator.engines.facts import PlanFacts
+from validator.engines.header import built_with
 from validator.errors import ValidatorError
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
@@ -15,8 +16,41 @@ from validator.modelconfig.signatures import absent_from_config, absent_from_fil
 from validator.modelconfig.traits import backend_shape
 from validator.tensors import VARIABLE, Signature, fits
 
+_FIRST_COMPATIBLE = (8, 6)
+"""No older TensorRT can build a version-compatible plan."""
 
-def check_plans(model: ModelFolder, release: str | None) -> Problems:
+
+def check_plan_versions(model: ModelFolder, release: str | None, version_compatible: bool) -> Problems:
+    if model.config.backend != "tensorrt" or model.files_may_change or not release:
+        return
+    wanted = TENSORRT_VERSIONS[release]
+    names = sorted({model.config.default_model_filename, *model.config.cc_model_filenames.values()})
+    for version in model.versions:
+        files = {f"{version}/{name}": model.folder / str(version) / name for name in names}
+        plans = {shown: built_with(path) for shown, path in files.items() if path.is_file()}
+        others = {shown: built for shown, built in plans.items() if built and _minor(built) != _minor(wanted)}
+        # The header does not say whether a plan is version-compatible.
+        older = [shown for shown, built in others.items() if _FIRST_COMPATIBLE <= _minor(built) < _minor(wanted)]
+        # The server's GPU picks one of several plans, and may pick one that loads.
+        may_load = len(others) < len(plans) or (version_compatible and bool(older))
+        for shown, built in others.items():
+            # TensorRT-RTX counts from 1, and no TensorRT so old wrote this header.
+            product = "TensorRT-RTX" if _minor(built) < (8, 0) else "TensorRT"
+            advice = "rebuild it in that image"
+            if shown in older:
+                flag = "" if version_compatible else ", and Triton and lint are told so (--version-compatible)"
+                advice += f", unless it is version-compatible{flag}"
+            yield (
+                Caution.PLAN_VERSION if may_load else Error.PLAN_RELEASE,
+                f"{shown} was built by {product} {built}, and Triton {release} has TensorRT {wanted}; {advice}",
+            )
+
+
+def _minor(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def check_plans(model: ModelFolder) -> Problems:
     if model.config.backend != "tensorrt" or model.files_may_change or why_no_tensorrt():
         return
     for version in model.versions:
@@ -31,19 +65,11 @@ def check_plans(model: ModelFolder, release: str | None) -> Problems:
             # The server may have the TensorRT, the GPU or the plugin that this machine lacks.
             yield Caution.PLAN_UNREADABLE, f"the TensorRT here cannot read {shown}, so it went unchecked: {error}"
             continue
-        for code, complaint in against_plan(model, facts, release):
+        for code, complaint in against_plan(model, facts):
             yield code, f"in {shown}, {complaint}"
 
 
-def against_plan(model: ModelFolder, facts: PlanFacts, release: str | None) -> Problems:
-    if release and facts.tensorrt_version.split(".")[:2] != TENSORRT_VERSIONS[release].split("."):
-        yield (
-            Caution.PLAN_VERSION,
-            (
-                f"the engine is for TensorRT {facts.tensorrt_version}, and Triton {release} has "
-                f"{TENSORRT_VERSIONS[release]}; unless it is version-compatible, rebuild it in that image"
-            ),
-        )
+def against_plan(model: ModelFolder, facts: PlanFacts) -> Problems:
     signature = Signature(facts.inputs, facts.outputs)
     shaped = shaped_pairs(model.config, signature)
     # With a limit of 0, dims that lack one axis make the backend turn batching on.
