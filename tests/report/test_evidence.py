@@ -78,6 +78,52 @@ def test_the_real_polygraphy_fails_the_saved_answers_and_passes_the_source(tmp_p
     assert "All outputs matched" in right.stdout
 
 
+def answering(result, served, expected, dtype):
+    """The last row of a batch is `served` where it should be `expected`."""
+    outputs, wanted = ({"y": np.array([expected, expected, row], dtype)} for row in (served, expected))
+    return replace(result, evidence=replace(result.evidence, outputs=outputs, expected=wanted))
+
+
+ANSWERS = {
+    "FP32": ([1, 5], [1, 2], np.float32, True),
+    "FP16 overflows": ([1, np.inf], [1, 2], np.float16, True),
+    "INT32": ([1, 3], [1, 2], np.int32, True),
+    "NaN": ([1, np.nan], [1, 2], np.float32, False),
+    "too long": ([1, 2], [1, 2], np.float32, False),
+    "BF16": ([1, 5], [1, 2], BFLOAT16, False),
+    "INT64": ([1, 3], [1, 2], np.int64, False),
+    "UINT8": ([1, 0], [1, 2], np.uint8, False),
+    "BOOL": ([0, 1], [0, 0], np.bool_, False),
+}
+
+
+@pytest.mark.parametrize("case", ANSWERS)
+def test_trtexec_is_asked_to_compare_only_where_it_would_fail(tmp_path, faulty, case):
+    """By its source in 11.1, it passes over NaN and most types, and never compares shapes."""
+    *answers, can_tell = ANSWERS[case]
+    result = answering(faulty, *answers)
+    if case == "too long":
+        result = replace(result, evidence=replace(result.evidence, outputs={"y": np.ones((3, 4), np.float32)}))
+    commands = manifest(write(result, tmp_path))["commands"]
+    assert ("trtexec_accuracy" in commands, "polygraphy_engine" in commands) == (can_tell, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in ANSWERS if case != "too long"])
+def test_the_real_polygraphy_fails_every_type(tmp_path, faulty, case):
+    saved = run(write(answering(faulty, *ANSWERS[case][:3]), tmp_path), "polygraphy_saved")
+    assert (saved.returncode, "Mismatched outputs: ['y']" in saved.stdout + saved.stderr) == (1, True), saved.stderr
+
+
+def test_the_real_polygraphy_passes_right_answers_that_hold_a_mask(tmp_path, faulty):
+    bundle = write(answering(faulty, [5, -np.inf], [1, -np.inf], np.float32), tmp_path)
+    assert run(bundle, "polygraphy_saved").returncode == 1
+    (bundle / "polygraphy-served.json").write_text(
+        (bundle / "polygraphy-expected.json").read_text().replace('"expected"', '"served"')
+    )
+    assert run(bundle, "polygraphy_saved").returncode == 0
+
+
 def test_the_real_polygraphy_parses_the_engine_command(tmp_path, faulty):
     bundle = write(replace(faulty, engine_path=tmp_path / "models/m/1/model.plan"), tmp_path)
     _, *words = shlex.split(manifest(bundle)["commands"]["polygraphy_engine"])

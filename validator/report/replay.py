@@ -18,6 +18,7 @@ from validator.tensors import BFLOAT16, Array, Tensors, is_float
 
 INPUTS_JSON, SERVED_JSON, EXPECTED_JSON = (f"polygraphy-{part}.json" for part in ("inputs", "served", "expected"))
 _BASE64_PIECE = 3 * 2**18
+_TRTEXEC_COMPARES = (np.float32, np.float16, np.int32, np.int8)
 _PLAINLY_OFF = 0.1
 """Of the largest expected value: the tolerance when NaN or a wrong shape left no difference to measure."""
 
@@ -108,7 +109,7 @@ def _polygraphy_commands(result: ModelResult, evidence: Evidence, engine: str, t
     if result.reference and (onnx := _on_disk(result.reference.onnx_path)):
         source = [onnx, "--model-type", "onnx", "--onnxrt", *inputs]
         runs.append(("polygraphy_onnx", "Run the ONNX source, which should pass", source, []))
-    limits = ["--check-error-stat", "max", "--atol", tolerance, "--rtol", "0"]
+    limits = ["--check-error-stat", "max", "--atol", tolerance, "--rtol", "0", "--infinities-compare-equal"]
     return [
         Command(
             name, purpose, shlex.join(["polygraphy", "run", *run, "--load-outputs", *saved, EXPECTED_JSON, *limits])
@@ -130,11 +131,21 @@ def _trtexec_commands(evidence: Evidence, engine: str, tolerance: str) -> list[C
     ]
     purpose = "Run the engine and write its outputs; PASSED says nothing about their values"
     commands = [Command("trtexec", purpose, shlex.join([*run, "--exportOutput=trtexec-outputs.json"]))]
-    if expected := raw_files("expected", evidence.expected).get(evidence.output):
+    if _trtexec_would_fail(evidence, float(tolerance)):
+        expected = raw_files("expected", evidence.expected)[evidence.output]
         run += [f"--loadRefOutputs={_pairs({evidence.output: expected})}", "--accuracyAlgorithm=lInf"]
         line = shlex.join([*run, f"--accuracyThreshold={tolerance}"])
         commands.append(Command("trtexec_accuracy", "With TensorRT 11.1 or later, let trtexec compare", line))
     return commands
+
+
+def _trtexec_would_fail(evidence: Evidence, tolerance: float) -> bool:
+    """On the saved answers. Whichever algorithm it is given, it passes NaN and other types, and compares no shapes."""
+    served, expected = (tensors.get(evidence.output) for tensors in (evidence.outputs, expected_as_served(evidence)))
+    if served is None or expected is None or served.shape != expected.shape or served.dtype not in _TRTEXEC_COMPARES:
+        return False
+    with np.errstate(all="ignore"):
+        return bool((np.abs(served.astype(np.float64) - expected) >= tolerance).any())
 
 
 def _pairs(values: Mapping[str, str]) -> str:
