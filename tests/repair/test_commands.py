@@ -210,6 +210,7 @@ def test_locate_writes_a_graph_that_still_fails_on_its_inputs(source, tmp_path):
     assert "c = MatMul(b, w)" in text
     assert "--maxShapes=a:8x64" in text
     assert "specialised kernels" in text
+    assert "polygraphy run" not in text  # Its one request would get the kernels that are right.
     assert str(tmp_path) not in text
 
 

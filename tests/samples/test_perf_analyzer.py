@@ -80,7 +80,7 @@ def test_the_shapes_setting_stands_for_the_shape_flag(write):
     [
         ('{"data": [\n{"x": [1, 2,]}]}', "line 2"),
         ('{"data": [{"x": [1, 2], "x": [3, 4]}]}', "`x` is given twice"),
-        ("// from staging\n{}", "line 1, is not JSON at '// from staging"),
+        ("// from staging\n{}", "line 1, column 1, is not JSON"),
         ("", "is empty"),
         ("[" * 100_000, "cannot be read as JSON"),
         ({"inputs": []}, "not in perf_analyzer's format"),
@@ -88,7 +88,7 @@ def test_the_shapes_setting_stands_for_the_shape_flag(write):
         ({"data": [[{"x": FLAT}]]}, "streams are not supported"),
         ({"data": [{"x": [1, 2, 3]}]}, "data[0]: x has 3 values, which do not fill its shape [2, -1]"),
         ({"data": [{"x": []}]}, "no values"),
-        ({"data": [{"x": ["1", "2"]}]}, 'holds "1"'),
+        ({"data": [{"x": ["1", "2"]}]}, "holds text"),
         ({"data": [{"x": [1, None]}]}, "holds null"),
         ({"data": [{"x": [[1], [2, 3]]}]}, "rows of unequal length"),
         ({"data": [{"x": [1, 2**70]}]}, "over 64 bits"),

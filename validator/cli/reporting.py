@@ -15,6 +15,7 @@ from validator.errors import ExitCode, UsageError
 from validator.examine import ProbeEvent
 from validator.report.evidence import write_evidence
 from validator.report.junit import junit_xml
+from validator.report.privacy import create, holds_samples
 from validator.report.terminal import print_report
 from validator.results import Report
 from validator.results.codec import report_json
@@ -67,7 +68,15 @@ def _write_junit(report: Report, path: Path) -> None:
 def _write_html(report: Report, path: Path) -> None:
     from validator.report.html import html_page
 
-    write_output(path, html_page(report))
+    if not is_stdout(path) and any(holds_samples(result.evidence) for result in report.models):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with create(path, private=True) as file:
+                file.write(f"{html_page(report)}\n".encode())
+        except OSError as error:
+            raise UsageError(f"cannot write {path} as a private file: {error.strerror}; choose another path") from None
+    else:
+        write_output(path, html_page(report))
 
 
 def _write_evidence(report: Report, folder: Path) -> None:

@@ -6,14 +6,16 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from validator.engines.recipe import build_command, write_recipe
-from validator.repair.files import export_like, read_graph
+from validator.repair.files import export_like, make_output_folder, read_graph
 from validator.repair.trial import Finding
 from validator.repair.variants import Attempt, VariantBuilder
 from validator.report import replay
+from validator.report.privacy import create, holds_samples
 from validator.results import Evidence, Verdict
 from validator.tensors import BFLOAT16, Tensors
 
@@ -26,13 +28,16 @@ _SPECIALISED = (
 
 
 def write_bug_report(builder: VariantBuilder, smallest: Attempt, finding: Finding, headline: str, output: Path) -> None:
-    output.mkdir(parents=True, exist_ok=True)
+    make_output_folder(output)
     export_like(builder.problem.onnx_path, smallest.onnx_path, output / _GRAPH)
     write_recipe(output / "recipe.json", _GRAPH, smallest.problem.options, builder.compiler.toolchain)
     if evidence := finding.result.evidence:
-        _write_arrays(output / "inputs.npz", evidence.inputs)
+        private = holds_samples(evidence)
+        with create(output / "inputs.npz", private=private) as file:
+            _write_arrays(file, evidence.inputs)
         for name, pieces in replay.polygraphy_files(evidence).items():
-            (output / name).write_bytes(b"".join(pieces))
+            with create(output / name, private=private) as file:
+                file.writelines(pieces)
     text = _markdown(builder, smallest, finding, headline)
     (output / "bug-report.md").write_text(text, encoding="utf-8")
 
@@ -77,7 +82,8 @@ def _markdown(builder: VariantBuilder, smallest: Attempt, finding: Finding, head
 
 
 def _replay(builder: VariantBuilder, finding: Finding) -> list[str]:
-    if (evidence := finding.result.evidence) is None:
+    """Polygraphy cannot ask for the specialised kernels, so it would pass an engine that is wrong only with those."""
+    if (evidence := finding.result.evidence) is None or finding.loader:
         return []
     prefix = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if builder.compiler.toolchain.is_rtx else ""
     commands = replay.replay_commands(replace(finding.result, reference=None), evidence)
@@ -86,7 +92,7 @@ def _replay(builder: VariantBuilder, finding: Finding) -> list[str]:
 
 def _about(evidence: Evidence) -> str:
     return (
-        f"Polygraphy should report a mismatch in {code(evidence.output)}, the worst in row {evidence.row} of "
+        f"The mismatch is in {code(evidence.output)}, the worst in row {evidence.row} of "
         f"{evidence.size}. `inputs.npz` holds the inputs for NumPy, and `{replay.SERVED_JSON}` what the engine gave."
     )
 
@@ -96,9 +102,9 @@ def _block(lines: list[str]) -> str:
     return "\n".join("    " + part for line in lines for part in line.splitlines())
 
 
-def _write_arrays(path: Path, tensors: Tensors) -> None:
+def _write_arrays(file: BinaryIO, tensors: Tensors) -> None:
     """`np.savez` would mistake an input called `file` for its own argument."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, values in tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, values.astype(np.float32) if values.dtype == BFLOAT16 else values)

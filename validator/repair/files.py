@@ -8,6 +8,7 @@ from onnx import external_data_helper
 
 from validator.errors import UsageError
 from validator.onnx_file import BadOnnx, Flaw, external_files, inline_weights, load_graph
+from validator.report.privacy import PRIVATE_FOLDER
 
 _SMALL_BYTES = 1024
 """Smaller tensors stay in the graph, where shape inference needs them."""
@@ -55,13 +56,18 @@ def write_model(model: onnx.ModelProto, path: Path, *, weights_apart: bool) -> N
     path.write_bytes(model.SerializeToString())
 
 
+def make_output_folder(path: Path) -> None:
+    """A new one is private, for it gets the user's weights. What is inside stays readable for Triton, once deployed."""
+    path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+
+
 def export_like(original: Path, variant: Path, destination: Path) -> None:
     """Write a variant for the user, in one file if the original was."""
     write_model(read_whole(variant), destination, weights_apart=bool(external_files(read_graph(original))))
 
 
 def copy_model(source: Path, destination: Path) -> None:
-    shutil.copyfile(source, destination)
+    shutil.copy(source, destination)
     for location in external_files(read_graph(source)):
         (destination.parent / location).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.parent / location, destination.parent / location)
+        shutil.copy(source.parent / location, destination.parent / location)

@@ -67,4 +67,4 @@ def _copy_named_files(config: ModelConfig, source: Path, destination: Path) -> N
     for name in labels | warmup | {f"initial_state/{initial.data_file}" for initial in states}:
         if (source / name).is_file() and not Path(name).is_absolute() and ".." not in Path(name).parts:
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, destination / name)
+            shutil.copy(source / name, destination / name)

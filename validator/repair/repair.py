@@ -9,7 +9,7 @@ from validator.engines.isolation import Stopped
 from validator.engines.recipe import write_recipe
 from validator.errors import ExitCode
 from validator.repair.change import Change
-from validator.repair.files import export_like, read_graph
+from validator.repair.files import export_like, make_output_folder, read_graph
 from validator.repair.model_folder import write_models
 from validator.repair.patch import HALF_TYPES
 from validator.repair.problem import has_type
@@ -140,6 +140,7 @@ def _deliver(
     extras = [spec.name for spec in finding.signature.outputs if spec.name not in problem.output_names]
     facts = {"change": str(change), "marked_tensors": [inner.name for inner in change.marks], "extra_outputs": extras}
     config_changes: list[str] = []
+    make_output_folder(output)
     models = write_models(output / "models", problem, finding.signature, winner.attempt.plan, config_changes.extend)
     export_like(problem.onnx_path, winner.attempt.onnx_path, output / "patched.onnx")
     write_recipe(output / "recipe.json", "patched.onnx", problem.options, toolchain, facts)

@@ -11,6 +11,7 @@ from typing import Any
 from validator.buckets.paths import url_of
 from validator.errors import UsageError
 from validator.report import replay
+from validator.report.privacy import PRIVATE_FOLDER, create, holds_samples
 from validator.report.retention import KIND, MANIFEST, prune
 from validator.report.wording import coverage, title
 from validator.results import Evidence, ModelResult, Report
@@ -67,7 +68,8 @@ def _write_bundle(
             files |= {file: _raw(tensors[name]) for name, file in replay.raw_files(part, tensors).items()}
     described = {part: _describe(part, tensors, saved=bool(files)) for part, tensors in parts.items()}
     files[_README] = [_readme(report, result, evidence, described, commands).encode(errors="backslashreplace")]
-    bundle = _new_folder(folder, result)
+    private = holds_samples(evidence)
+    bundle = _new_folder(folder, result, private)
     manifest = {
         "schema": SCHEMA,
         "kind": KIND,
@@ -83,7 +85,7 @@ def _write_bundle(
         "commands": {command.name: command.line for command in commands},
     }
     # The manifest goes first, so that what a crash leaves behind is still known to be ours.
-    _fill(bundle, {MANIFEST: [json.dumps(manifest, indent=2).encode()], **files})
+    _fill(bundle, {MANIFEST: [json.dumps(manifest, indent=2).encode()], **files}, private)
     return bundle
 
 
@@ -91,23 +93,23 @@ def _raw(values: Array) -> Iterable[bytes]:
     yield raw_bytes(values)
 
 
-def _new_folder(folder: Path, result: ModelResult) -> Path:
+def _new_folder(folder: Path, result: ModelResult, private: bool) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     stem = f"{replay.slug(result.name)}-v{replay.slug(result.version)}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     numbers, bundle = itertools.count(2), folder / stem
     while True:
         try:
-            bundle.mkdir()
+            bundle.mkdir(PRIVATE_FOLDER if private else 0o777)
         except FileExistsError:
             bundle = folder / f"{stem}-{next(numbers)}"
         else:
             return bundle
 
 
-def _fill(bundle: Path, files: Mapping[str, Iterable[bytes]]) -> None:
+def _fill(bundle: Path, files: Mapping[str, Iterable[bytes]], private: bool) -> None:
     try:
         for name, pieces in files.items():
-            with (bundle / name).open("xb") as file:
+            with create(bundle / name, private=private) as file:
                 file.writelines(pieces)
     except BaseException:
         shutil.rmtree(bundle, ignore_errors=True)

@@ -1,4 +1,7 @@
-"""Read real samples from the files that users have. Nothing is unpickled, and only the chosen samples are decoded."""
+"""Read real samples from the files that users have. Nothing is unpickled, and only the chosen samples are decoded.
+
+An error says where a value is, and never quotes it: it becomes a reason, which every report shows.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

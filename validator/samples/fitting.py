@@ -137,8 +137,8 @@ def cast(values: Array, spec: TensorSpec, where: str, is_output: bool = False) -
             room = f"whole numbers from {low} to {high}"
     if spoiled.any():
         raise SampleError(
-            f"{where}: {spec.name} holds {values[spoiled].flat[0]}, but its type {TRITON_NAMES[spec.dtype]} "
-            f"takes {room}; store the values as the model receives them"
+            f"{where}: {spec.name} does not fit at {np.argwhere(spoiled)[0].tolist()}: its type "
+            f"{TRITON_NAMES[spec.dtype]} takes {room}; store the values as the model receives them"
         )
     return result
 

@@ -52,7 +52,7 @@ def _parse(path: Path) -> Any:
             if not error.doc.strip() or error.doc.startswith("version "):
                 raise  # An empty file and a Git LFS pointer have messages of their own.
             raise SampleError(
-                f"{path}, line {error.lineno}, is not JSON at {error.doc[error.pos : error.pos + 20]!r} ({error.msg}); "
+                f"{path}, line {error.lineno}, column {error.colno}, is not JSON ({error.msg}); "
                 "write one object, with no comments or trailing commas"
             ) from None
 
@@ -156,7 +156,7 @@ def _numbers(content: Any, spec: TensorSpec, where: str) -> Array:
     if not isinstance(content, np.ndarray):
         for item in level:
             if type(item) not in _NUMBERS:
-                found = "rows of unequal length" if isinstance(item, list) else json.dumps(item, default=str)[:40]
+                found = {str: "text", dict: "an object", type(None): "null"}.get(type(item), "rows of unequal length")
                 raise SampleError(f"{where}: {spec.name} holds {found}; write a flat list of unquoted numbers")
     values = content if isinstance(content, np.ndarray) else np.array(level).reshape(shape)
     if values.dtype == object:
