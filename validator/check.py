@@ -26,6 +26,7 @@ from validator.results.pipelines import with_blame
 from validator.runners.base import Reference
 from validator.runners.cached import AnswerCache
 from validator.runners.clients import ClientMemory
+from validator.runners.other_versions import settled_by_other_versions
 from validator.runners.pipeline import PipelineRunner
 from validator.runners.pipeline_coverage import with_coverage
 from validator.runners.pipeline_reference import beside_pipeline
@@ -79,7 +80,7 @@ def check_server(
     if settings.seed is None:
         settings = settings.model_copy(update={"seed": new_seed()})
     results: list[ModelResult] = []
-    report = Report((), settings.triton)
+    report = Report((), settings.triton, named=tuple(name for name in settings.model if name not in settings.exclude))
     with TritonServer(settings) as server:
         try:
             report = replace(report, versions=software_versions(server.version()))
@@ -197,6 +198,7 @@ def check_model(
         reason = "it was reloaded or replaced during the check; check it again"
         undecided = replace(undecided, reason=reason, engine_sha256=None, finished_at=result.finished_at)
         return replace(undecided, seed=result.seed, rows_sent=result.rows_sent, busy_seconds=result.busy_seconds)
+    result = settled_by_other_versions(server, config.name, result)
     result = replace(result, engine_path=files[0] if len(files) == 1 else None, engine_sha256=sha256)
     result = with_coverage(result, pipeline, settings.models.get(name)) if pipeline else result
     result = result.under_cap(_former_limit(config, folder, settings))

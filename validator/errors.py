@@ -75,8 +75,8 @@ class Rejected(Refused):
 class OtherEngine(Rejected):
     def __init__(self, model: str) -> None:
         super().__init__(
-            f"Triton serves another engine as {model} than the one on disk, as after a load with files through the "
-            "API. Only whoever sent those can lower its limit, since any load of ours would swap the engines"
+            f"Triton serves another engine as {model} than the one on disk, and any load of ours would swap them. "
+            "If the plan was replaced, have Triton load it; if the engine came through the API, lower its limit there"
         )
         self.model = model
 

@@ -166,7 +166,9 @@ class TestWithNoLimit:
         assert examine_standin(StandIn(ATTENTION, (Fault(),)), 0).verdict == "wrong"
 
     @pytest.mark.parametrize(
-        "fault", [Fault(), Fault("leak"), Fault("nan"), Fault("zeros", rows="last"), Fault(from_size=8)], ids=repr
+        "fault",
+        [Fault(same_at_every_size=True), Fault("leak"), Fault("nan"), Fault("zeros", rows="last"), Fault(from_size=8)],
+        ids=repr,
     )
     def test_a_batch_fault_needs_no_reference(self, fault):
         assert examine_standin(StandIn(TOY, (fault,)), 0, reference=False).verdict == "batch_divergent"

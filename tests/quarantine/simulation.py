@@ -5,6 +5,7 @@ config that equals the served one, on a version that has not changed, updates th
 """
 
 import itertools
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from validator.quarantine.rules.loads import rebuilds_the_model
 from validator.quarantine.rules.measures import fingerprint
 from validator.quarantine.rules.observed import ConfigFile, Observed, Served
 from validator.quarantine.rules.plan import Source
-from validator.quarantine.rules.text import without_our_edit
+from validator.quarantine.rules.text import parse_plain, plain, without_our_edit
 from validator.quarantine.state.record import Key, as_bytes
 from validator.settings import Settings
 
@@ -96,7 +97,7 @@ class Simulation:
     def change(self, record=None, **seen):
         folder = self.disk["m"]
         replaced = any(folder.engines[version] != engine for version, engine in self.served["m"].engines.items())
-        served = {name: Served(loaded.config, tuple(loaded.engines)) for name, loaded in self.served.items()}
+        served = {name: Served(plain(deepcopy(each.config)), tuple(each.engines)) for name, each in self.served.items()}
         files = {name: self._file(name) for name in self.disk}
         coming, as_served = (
             {v: folder.engines[v] for v in vs} for vs in ([*folder.engines][-1:], served["m"].versions)
@@ -163,7 +164,7 @@ class Simulation:
         folder, path = self.disk[name], Path("/models", name, "config.pbtxt")
         recorded = self.edits.get(str(path))
         original = without_our_edit(folder.config, recorded)
-        source = Source(parse_config(folder.config), parse_config(original))
+        source = Source(parse_plain(folder.config), parse_plain(original))
         times = folder.config_at, min(folder.versions_at.values())
         return ConfigFile(path.parent, path, folder.config, original, source, recorded, tuple(folder.engines), *times)
 

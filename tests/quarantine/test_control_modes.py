@@ -144,6 +144,9 @@ def test_where_nothing_is_possible_the_operator_is_told_what_to_change(repositor
     assert sidecar.observe("m", [result(None, verdict=Verdict.HEALTHY)])[0].verdict is Verdict.BATCH_DIVERGENT
     write_nested(repository, HEALTHY)
     sidecar = watch(triton.restart(), repository=[])
+    assert "The response cache of m and outer must go off" in sidecar.check().reason
+    assert command("release", "m", "--triton", triton.address)[0] == 0
+    sidecar.look()
     assert (sidecar.check().verdict, sidecar.statuses()) == (Verdict.HEALTHY, {})
 
 

@@ -49,6 +49,7 @@ def test_a_faulty_engine_is_capped_and_keeps_its_verdict(repository, triton, wat
     sidecar.check()
     assert "under quarantine, m version 1 is healthy" in caplog.text
     lines = (repository / "m/config.pbtxt").read_text().splitlines()
+    assert "triton_validator_edit" in lines.pop(0)
     assert lines.pop(1).startswith("# triton-validator: max_batch_size was 8. Quarantined: version 1 is batch_div")
     assert lines == before.replace("max_batch_size: 8", "max_batch_size: 1").splitlines()
 

@@ -69,16 +69,19 @@ def test_a_cap(mode, before, expected):
     ("events", "expected"),
     [
         ([], "served"),
-        ([revert], "CountRevert m, WriteConfig m, served"),
-        ([lambda world: world.write("m", b"")], "pending"),
-        ([lambda world: world.write("m", toy_config(16).encode())], "Vet m, CountRevert m, WriteConfig m, served"),
-        ([revert, lambda world: world.load("m")], "CountRevert m, Override m, WriteConfig m, Load m, served"),
-        ([revert, lambda world: world.put_engine("1", "good-1")], "on trial"),
-        ([revert, stage], "served"),
-        ([revert, stage, lambda world: world.load("m")], "on trial"),
+        ([revert], "Settle m, CountRevert m, WriteConfig m, served"),
+        ([lambda world: world.write("m", b"")], "Settle m, pending"),
+        (
+            [lambda world: world.write("m", toy_config(16).encode())],
+            "Settle m, Vet m, CountRevert m, WriteConfig m, served",
+        ),
+        ([revert, lambda world: world.load("m")], "Settle m, CountRevert m, Override m, WriteConfig m, Load m, served"),
+        ([revert, lambda world: world.put_engine("1", "good-1")], "Settle m, on trial"),
+        ([revert, stage], "Settle m, served"),
+        ([revert, stage, lambda world: world.load("m")], "Settle m, on trial"),
         (
             [lambda world: world.write("e", ensemble_config("m").encode()), lambda world: world.load("e")],
-            "CountRevert m, Override e, WriteConfig e, Load e, served",
+            "Settle m, CountRevert m, Override e, WriteConfig e, Load e, served",
         ),
         (
             [lambda world: setattr(world, "record", policy.released(world.record))],

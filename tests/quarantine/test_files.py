@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -201,7 +202,8 @@ def test_git_applies_the_patch(repository, offline, tmp_path):
         assert offline("quarantine", name)[0] == 0
     patch = subprocess.run([sys.executable, "-m", "validator", "status", "--patch"], capture_output=True, check=True)
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch.stdout, cwd=upstream, check=True)
-    assert tree(upstream) == tree(repository)
+    parameter = re.compile(rb"parameters .*triton_validator_edit.*\n")
+    assert tree(upstream) == {name: text and parameter.sub(b"", text) for name, text in tree(repository).items()}
 
 
 def test_status_imports_nothing_heavy(repository, offline):

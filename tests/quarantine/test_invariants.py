@@ -14,6 +14,8 @@ from validator.modelconfig.marks import uncommented, unmarked
 from validator.quarantine.rules import findings as evidence
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.published import published
+from validator.quarantine.rules.text import plain
+from validator.quarantine.state.patch import without_edit_line
 from validator.quarantine.state.record import Finding, Measure
 from validator.results import ModelResult, Verdict
 from validator.settings import ModelSettings
@@ -75,7 +77,7 @@ class Life(RuleBasedStateMachine):
         finding = evidence.weighed(known, Finding(KEY, fresh, world.now()), reloaded=True)
         self.findings = [evidence.retired(each) for each in self.findings if each != known] + [finding] * bool(finding)
         self.checked, standing = [fresh], [evidence.standing(finding, fresh)]
-        decision = policy.desired(world.record, standing, ModelSettings(), was_faulty=bool(known))
+        decision = policy.desired(world.record, standing, ModelSettings(), was_faulty=bool(known), faults=())
         if isinstance(decision, Measure) and not dry_run:
             world.record = policy.attempting(policy.wanting_for(world.record, KEY, decision, standing, 0), decision)
         elif decision in ("release", "drop"):
@@ -115,7 +117,7 @@ class Life(RuleBasedStateMachine):
 
     def served_apart_from_limits(self):
         return {
-            name: (str(with_limit(unmarked(loaded.config), 1)), tuple(loaded.engines.items()))
+            name: (str(plain(with_limit(unmarked(loaded.config), 1))), tuple(loaded.engines.items()))
             for name, loaded in self.world.served.items()
         }
 
@@ -128,7 +130,8 @@ class Life(RuleBasedStateMachine):
     def only_our_own_edits_change(self):
         for name, folder in self.world.disk.items():
             limit = f"max_batch_size: {parse_config(folder.config).max_batch_size}".encode()
-            assert uncommented(folder.config).replace(limit, b"max_batch_size: 8") == self.authored[name]
+            text = without_edit_line(uncommented(folder.config).decode()).encode()
+            assert text.replace(limit, b"max_batch_size: 8") == self.authored[name]
 
     @invariant()
     def no_load_is_an_update_in_place(self):

@@ -38,11 +38,12 @@ def triton(repository, start_triton):
     return start_triton("explicit", LOAD_ALL)
 
 
-def test_a_cap_leaves_no_other_trace_in_the_served_config(triton, online):
+def test_a_cap_leaves_only_its_parameter_in_the_served_config(triton, online):
     with connect(triton) as server:
         before = server.config("m")
         assert online(triton, "quarantine", "m")[0] == 0
         before.max_batch_size, before.dynamic_batching.preferred_batch_size[:] = 1, [1]
+        before.parameters["triton_validator_edit"].string_value = "1"
         assert str(server.config("m")) == str(before)
 
 

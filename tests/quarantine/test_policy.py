@@ -55,7 +55,7 @@ def test_the_lowest_safe_size_and_the_strongest_action_win():
     ],
 )
 def test_what_verdicts_call_for(record, standing, decision):
-    assert policy.desired(record, standing, ModelSettings(), was_faulty=False) == decision
+    assert policy.desired(record, standing, ModelSettings(), was_faulty=False, faults=()) == decision
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_an_engine_that_was_wrong_against_its_reference_needs_one_to_be_released
 )
 def test_only_batches_that_could_not_be_sent_lower_the_proof_for_a_release(gap, excuses):
     short_of_its_limit = replace(healthy(limit=8), sizes_confirmed=(1, 2, 4), unchecked=(gap,))
-    assert policy.is_proof(CAPPED, short_of_its_limit) == excuses
+    assert policy.is_proof(CAPPED, short_of_its_limit, ()) == excuses
 
 
 @pytest.mark.parametrize(("settings", "excuses"), [({}, False), ({"max_request_bytes": 4 * 256}, True)])
@@ -118,15 +118,15 @@ def test_the_gaps_that_a_check_reports_are_told_apart(settings, excuses):
     checked = examine_standin(StandIn(TOY), limit=12, **settings)
     assert checked.unchecked[0].startswith("batches ")
     assert len(checked.unchecked) == 1
-    assert policy.is_proof(CAPPED, replace(checked, sizes_confirmed=(1, 2, 4))) == excuses
+    assert policy.is_proof(CAPPED, replace(checked, sizes_confirmed=(1, 2, 4)), ()) == excuses
 
 
 def test_a_fault_in_merged_requests_is_not_cleared_by_a_check_that_merged_none():
     merged_fault = CAPPED.with_desired(reason="version 1 is batch_divergent: merged with other requests it is off")
     never_merged = replace(healthy(limit=8), unchecked=("merged requests",))
-    assert not policy.is_proof(merged_fault, never_merged)
-    assert policy.is_proof(merged_fault, healthy(limit=8))
-    assert policy.is_proof(CAPPED, never_merged)
+    assert not policy.is_proof(merged_fault, never_merged, ())
+    assert policy.is_proof(merged_fault, healthy(limit=8), ())
+    assert policy.is_proof(CAPPED, never_merged, ())
     faults = [replace(OLD, reason=merged_fault.desired.reason)]
     require_proof(merged_fault, faults, {"1": "new"}, 8, [healthy(limit=8)])
     with pytest.raises(Refused, match="the report merged none"):

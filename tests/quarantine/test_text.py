@@ -10,11 +10,12 @@ from validator.demo.toy_model import toy_config
 from validator.modelconfig import parse_config
 from validator.modelconfig.syntax import comments_in
 from validator.quarantine.rules.measures import with_measure
-from validator.quarantine.rules.text import with_our_edit, without_our_edit
+from validator.quarantine.rules.text import parse_plain, with_our_edit, without_our_edit
 from validator.quarantine.state.record import Edit, Measure, as_text
 
 ORIGINAL = toy_config(extra=EVERY_TRAP).encode()
 COMMENT = b"# triton-validator: why\n"
+PARAMETER = b'parameters { key: "triton_validator_edit" value { string_value: "1" } }\n'
 CAP = Measure("cap", 1)
 
 
@@ -24,7 +25,7 @@ def edited(original, measure=CAP, comment="why"):
 
 
 def test_a_cap_changes_only_what_must_change():
-    assert edited(ORIGINAL, Measure("cap", 4))[0] == (
+    assert edited(ORIGINAL, Measure("cap", 4))[0] == PARAMETER + (
         ORIGINAL.replace(b"max_batch_size: 8", COMMENT + b"max_batch_size: 4")
         .replace(b"[4, 8]", b"[4]")
         .replace(b"enable: true", b"enable: false")
@@ -35,8 +36,8 @@ def test_a_cap_changes_only_what_must_change():
 
 def test_a_reason_stays_inside_its_comment():
     written, _ = edited(b"max_batch_size: 8", comment='x\nname: "y"\r\0\udcff' + "z" * 1000)
-    assert len(written.splitlines()) == 2
-    assert parse_config(written) == parse_config(b"max_batch_size: 1")
+    assert len(written.splitlines()) == 3
+    assert parse_config(written) == parse_config(PARAMETER + b"max_batch_size: 1")
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -51,7 +52,7 @@ def test_any_spelling_is_edited_and_restored(seed):
             Measure("fallback", 0, (), "a.onnx"),
         ):
             written, edit = edited(original, measure)
-            assert parse_config(written) == with_measure(config, measure)
+            assert parse_plain(written) == with_measure(config, measure)
             assert [text for text in comments_in(written) if b"triton-validator" not in text] == comments_in(original)
             assert (b"\r\n" in original.partition(b"\n")[0] + b"\n") <= (written.count(b"\n") == written.count(b"\r\n"))
             assert without_our_edit(written, edit) == original

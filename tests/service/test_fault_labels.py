@@ -18,7 +18,7 @@ FAULT = ModelResult("m", "1", Verdict.BATCH_DIVERGENT, "", batch_limit=0.01, ref
 
 @pytest.fixture
 def error_of():
-    labeller = FaultLabeller(None, Settings())  # With no repository it asks no server.
+    labeller = FaultLabeller(Settings())
 
     def error(load=1, **measures):
         view = ModelView(replace(FAULT, **measures), Engine(ServedModel("m", "1", parse_config(b"")), load, {}))

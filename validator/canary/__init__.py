@@ -53,7 +53,8 @@ class Canary:
             report = replace(report, error="nothing was checked: every chosen model was skipped")
         image = {"image": self.launch.image} if self.launch.image else {}
         # The address is gone, and must not end up in a command to paste.
-        return replace(report, triton="", versions={**report.versions, **image})
+        named = tuple(name for name in report.named if name in self.settings.model)
+        return replace(report, named=named, triton="", versions={**report.versions, **image})
 
     def _check(self, triton: Throwaway, selection: Selection, on_step: Callable[[ProbeEvent], None]) -> Report:
         settings = self._settings_for(wait_for_address(triton, self.settings.load_timeout), selection)

@@ -1,13 +1,16 @@
 """The files that make up one version's engine, and the hash that names it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from validator.buckets.files import sha256_of
+from validator.buckets.files import changed_at, sha256_of
 from validator.catalog.repository import existing_file
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import model_file_name
+
+ONE_DEPLOYMENT_SECONDS = 0.05
+"""Files that changed this close together came together: no load was in between."""
 
 
 def engine_files(folder: Path | None, config: ModelConfig, version: str) -> tuple[Path, ...]:
@@ -22,3 +25,8 @@ def engine_sha256(files: Sequence[Path]) -> str | None:
     if not files or len(hashes) < len(files):
         return None
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def changed_after(files: Iterable[Path], config: Path) -> bool:
+    """If so, Triton may have loaded the model in between, and still serve the engine that they replaced."""
+    return any(changed_at(file) > changed_at(config) + ONE_DEPLOYMENT_SECONDS for file in files)

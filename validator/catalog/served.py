@@ -11,7 +11,8 @@ from validator.catalog.asked import may_be_asked_pipeline, why_unasked
 from validator.catalog.folder import find_folder
 from validator.errors import TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
-from validator.modelconfig.splitting import engine_behind, own_name
+from validator.modelconfig.placeholder import is_ours
+from validator.modelconfig.splitting import copied_versions, engine_behind
 from validator.modelconfig.traits import is_ensemble, uses_tensorrt, why_unprobeable
 from validator.results import ModelResult, Verdict
 from validator.settings import Settings
@@ -20,6 +21,8 @@ from validator.system.text import printable
 from validator.triton.server import IndexEntry, TritonServer
 
 log = logging.getLogger(__name__)
+
+_SPLIT_HIDES = "its own plan is not served: the split answers with its copy of version {}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def _with_members(server: TritonServer, model: ServedModel) -> ServedModel:
 
 
 def discover(server: TritonServer, settings: Settings, index: Sequence[IndexEntry] | None = None) -> Inventory:
-    index = [entry for entry in (server.index() if index is None else index) if own_name(entry.name) == entry.name]
+    index = [entry for entry in (server.index() if index is None else index) if not is_ours(entry.name)]
     names = {entry.name for entry in index}
     ready = {entry.name for entry in index if entry.ready}
     found: list[ServedModel | ModelResult | None] = [
@@ -88,6 +91,9 @@ def _ready(server: TritonServer, settings: Settings, entry: IndexEntry) -> Serve
     try:
         config = server.config(entry.name, entry.version)
         if engine := engine_behind(config):
+            if entry.version not in (copied := copied_versions(config) or [entry.version]):
+                hidden = ModelResult(entry.name, entry.version, Verdict.INCONCLUSIVE, _SPLIT_HIDES.format(copied[-1]))
+                return excluded if entry.name in settings.exclude else hidden
             config = server.config(engine, entry.version)
         model = ServedModel(entry.name, entry.version, config)
         unasked = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +13,8 @@ from validator.system.text import printable
 
 if TYPE_CHECKING:
     from validator.quarantine.manual import ChangeResult
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 flags = options.together(
     click.option("--offline", is_flag=True, help="Edit the files and contact no server."),
@@ -25,7 +28,8 @@ flags = options.together(
 
 def show(result: ChangeResult, change: str, dry_run: bool) -> ExitCode:
     """The diff goes out as bytes, since a config's comments may be in any encoding."""
-    click.echo(result.diff.encode(errors="surrogateescape"), nl=False)
+    diff = _CONTROLS.sub(lambda found: printable(found[0]), result.diff)
+    click.echo(diff.encode(errors="surrogateescape"), nl=False)
     for note in result.notes:
         click.echo(printable(note))
     if dry_run:

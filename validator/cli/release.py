@@ -48,7 +48,7 @@ def command(
         codes |= {model: release(model) for model in operator.still_parked() if len(codes) > 1 and model in codes}
         left_behind = operator.left_behind(bool(codes)) if everything and not any(codes.values()) else []
     for sign in left_behind:
-        click.echo(f"error: {sign}", err=True)
+        click.echo(printable(f"error: {sign}"), err=True)
     if left_behind:
         return ExitCode.FAULTY
     if not codes:

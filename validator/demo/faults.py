@@ -32,6 +32,8 @@ class Fault:
     share: float = 1.0
     """Strike this share of executions, drawn from `seed` and the execution's number."""
     seed: int = 0
+    same_at_every_size: bool = False
+    """Otherwise `garbage` in batches differs from size to size, as most real faults do."""
     only_merged: bool = False
     only_warm: bool = False
     """Strike only at a size that has run before, as when a specialised kernel replaces a general one."""
@@ -114,5 +116,6 @@ def _spoil(fault: Fault, right: Array, previous: Array) -> Array:
         return np.resize(previous, right.shape)
     if not is_float(right.dtype):
         return ~right if right.dtype == bool else right + 1
-    # Garbage depends on the row alone, so that twin rows agree with each other, as in the best-known real fault.
-    return right + fault.amount * (right if fault.effect == "scale" else np.roll(right, right.shape[1] // 2, axis=1))
+    # Garbage does not depend on the row's place, so twin rows agree with each other, as in the best-known real fault.
+    shift = right.shape[1] // 2 + (0 if fault.same_at_every_size or fault.from_size == 1 else len(right) - 2)
+    return right + fault.amount * (right if fault.effect == "scale" else np.roll(right, shift, axis=1))

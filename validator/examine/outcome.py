@@ -6,7 +6,7 @@ from dataclasses import replace
 from validator.judge.verdict import Sweep, decide
 from validator.judge.weigh import Grade, gravest
 from validator.probe.layout import Layout
-from validator.results import ModelResult, Verdict
+from validator.results import UNPROVEN, ModelResult, Verdict
 
 
 def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) -> ModelResult:
@@ -37,10 +37,13 @@ def with_sweeps(result: ModelResult, sweeps: Sequence[Sweep], layout: Layout) ->
     notes += (f"{what} went unchecked: {why}" for what, why in unchecked if why)
     gross = sorted(size for sweep in sweeps for size in sweep.gross_errors)
     confirmed = [size for sweep in sweeps for size in sweep.sizes_wrong] if verdict.faulty else []
+    unproven = verdict is Verdict.BATCH_DIVERGENT and any(sweep.wrong_side == "unknown" for sweep in sweeps)
+    unproven &= bool(safe_size)
     return replace(
         result,
         verdict=verdict,
-        reason="; ".join(dict.fromkeys([*reasons, *notes])),
+        reason="; ".join(dict.fromkeys([*reasons, *notes])) + UNPROVEN * unproven,
+        unproven=unproven,
         safe_batch_size=safe_size,
         sizes_confirmed=tuple(sorted({size for sweep in sweeps for size in sweep.sizes_sure})),
         sizes_wrong=tuple(sorted({*confirmed, *gross})),

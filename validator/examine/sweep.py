@@ -11,9 +11,10 @@ from validator.examine.gross import gross_errors
 from validator.examine.merging import Merging
 from validator.examine.pool import Pool
 from validator.examine.safe_size import Climb, off_by
+from validator.examine.sides import wrong_side
 from validator.examine.trials import ALWAYS_MERGED, CERTAIN, Trials
 from validator.judge.distance import rough_distance
-from validator.judge.verdict import Sweep, ask_for_samples
+from validator.judge.verdict import Side, Sweep, ask_for_samples
 from validator.judge.weigh import Reading, gravest, is_fault
 from validator.probe.batches import EVERY_SIZE_UP_TO, POOL, Batch, plan_sweep
 from validator.results.gaps import MERGED_REQUESTS, UNSWEPT
@@ -40,10 +41,12 @@ class ShapeSweep:
             follow_up_alone(trials)
             batched = self._search(sizes, required, rng)
         safe_size, only_merged, notes = None, False, []
+        side: Side = "batches"
         if batched and is_fault(batched):
             climb = Climb(trials, self._instances, batched)
             safe_size = climb.safe_size()
             batched, notes = climb.fault, [climb.caveat]
+            side = wrong_side(trials, batched) if safe_size == self._base else side
         elif not is_fault(measurements.weigh_alone()) and (merged := self._merging.find_fault()):
             batched, safe_size, only_merged = merged, self._base, True
         else:
@@ -64,6 +67,7 @@ class ShapeSweep:
             batched=batched,
             safe_size=safe_size,
             only_merged=only_merged,
+            wrong_side=side,
             # Beside clients the cause may be the load itself, which a check under the cap will show.
             right_alone=measurements.was_surely_right_alone() and not (only_merged and trials.is_shared),
             worse_alone=measurements.is_worse_alone(),

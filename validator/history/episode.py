@@ -102,7 +102,8 @@ class Episode:
     def judged(self, result: ModelResult, now: float) -> Episode:
         """`result` is the verdict that stands."""
         if result.verdict.faulty:
-            safe = (result.safe_batch_size or 0) if result.verdict is Verdict.BATCH_DIVERGENT else 0
+            has_safe_size = result.verdict is Verdict.BATCH_DIVERGENT and not result.unproven
+            safe = (result.safe_batch_size or 0) if has_safe_size else 0
             judged = replace(
                 self, result=result, safe_size=safe, detected_at=self.detected_at or result.finished_at or now
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from validator.judge.limits import may_be_int8
 from validator.judge.outputs import Statistic
@@ -10,6 +11,8 @@ from validator.judge.weigh import Grade, Reading
 from validator.results import NEVER_ALONE, Evidence, Measurement, Verdict
 from validator.results.gaps import ONLY_MERGED
 from validator.system.text import percent
+
+Side = Literal["batches", "alone", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Sweep:
     safe_size: int | None = None
     only_merged: bool = False
     """The fault showed only in probes that may have been merged with clients' requests."""
+    wrong_side: Side = "batches"
+    """Which is at fault, where batches differ from single rows."""
     right_alone: bool = True
     """Every sample was answered rightly in a request of its own, and one of those surely ran alone."""
     worse_alone: bool = False
@@ -130,6 +135,9 @@ def _fault(sweep: Sweep) -> tuple[Verdict, str] | None:
         cause = "its replies are stale or unstable" if sweep.base == 1 else "the engine takes no smaller batch"
         again = "sent again alone" if sweep.base == 1 else f"moved to another row of batch {sweep.base}"
         return Verdict.WRONG, f"a sample {again} {_off(batched)}{_where(batched)}; {cause}, so no cap cures that"
+    if sweep.wrong_side == "alone":
+        reason = f"alone, output {batched.key.output} is the same for every sample, and in a batch it is not"
+        return Verdict.WRONG, f"{reason}; a cap would make that worse"
     return Verdict.BATCH_DIVERGENT, f"batch {batched.row.size} {_off(batched)}{_where(batched)}{_yardstick(sweep)}"
 
 

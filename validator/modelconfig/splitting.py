@@ -17,10 +17,11 @@ SPLITTER_FOLDER, SPLITTER_FILE = "triton_validator", "splitter.py"
 """Beside the config, with the file in a subfolder for each version. A deployment may replace a version's own folder,
 and a Python model that lacks its file does not fail to load, but hangs Triton."""
 _OWN_VERSIONS = "triton_validator_version_policy"
-_ENGINE, _LIMIT = "triton_validator_engine", "triton_validator_limit"
+_ENGINE, _LIMIT, _COPIED = "triton_validator_engine", "triton_validator_limit", "triton_validator_versions"
 """The parameters that the splitter reads."""
 _SECOND_NAME = re.compile(r"(.+)__capped_[0-9a-f]{8}", re.DOTALL)
 _QUEUE_POLICY = ("default_queue_policy", "priority_queue_policy", "priority_levels", "default_priority_level")
+_FORESEEN, _LEAST_DATE = 100, 100_000
 _FEWEST_INSTANCES, _MOST_INSTANCES = 3, 8
 """Each is a process that handles one batch at a time, and copies tensors while the engine works for another."""
 
@@ -49,7 +50,21 @@ def piece_size(splitter: ModelConfig) -> int:
     return int(text) if re.fullmatch(r"[1-9][0-9]{0,9}", text) else max(1, int(splitter.max_batch_size))
 
 
-def splitter_config(config: ModelConfig, engine: str, limit: int, versions: Sequence[str]) -> ModelConfig:
+def foreseen_versions(versions: Sequence[str]) -> range:
+    """Those that may come to replace these. The backend imports the splitter from a folder named after the version.
+
+    Empty for numbers as large as dates, whose next one cannot be told.
+    """
+    newest = max(map(int, versions), default=1)
+    return range(max(0, newest - _FORESEEN), newest + _FORESEEN + 1) if newest < _LEAST_DATE else range(0)
+
+
+def copied_versions(splitter: ModelConfig) -> list[str] | None:
+    """None if it serves no others."""
+    return splitter.parameters[_COPIED].string_value.split() if _COPIED in splitter.parameters else None
+
+
+def splitter_config(config: ModelConfig, engine: str, limit: int, versions: Sequence[str], pinned: bool) -> ModelConfig:
     """What clients see stays: the tensors, their labels, the limit and the queue policy."""
     splitter = without_cache(config)
     for field in ("platform", "runtime", "cc_model_filenames", "parameters", "optimization", "instance_group"):
@@ -61,7 +76,10 @@ def splitter_config(config: ModelConfig, engine: str, limit: int, versions: Sequ
     # The backend imports VERSION.FILE from two folders above the file that is named.
     splitter.backend = "python"
     splitter.default_model_filename = f"../{SPLITTER_FOLDER}/{versions[0] if versions else 1}/{SPLITTER_FILE}"
-    splitter.version_policy.specific.versions[:] = map(int, versions)  # The engine behind it has no others.
+    if pinned:
+        splitter.version_policy.specific.versions[:] = map(int, versions)
+    else:
+        splitter.parameters[_COPIED].string_value = " ".join(versions)
     if config.HasField("version_policy"):
         policy = text_format.MessageToString(config.version_policy, as_one_line=True)
         splitter.parameters[_OWN_VERSIONS].string_value = policy

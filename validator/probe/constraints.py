@@ -40,6 +40,11 @@ def is_outside_profiles(message: str) -> bool:
     return _PROFILE.search(message) is not None
 
 
+def profile_ends(message: str) -> tuple[int, ...]:
+    """Of the dimension that was refused, if any."""
+    return (int(found[2]), int(found[3])) if (found := _PROFILE.search(message)) else ()
+
+
 def is_crowded_out(message: str) -> bool:
     return "maximum queue size" in message or "timeout expired" in message
 

@@ -44,6 +44,7 @@ def find_incident(state_dir: Path, model: str, triton: str | None, version: str 
     others = [(where, each) for where, each in known if each.is_faulty and each is not episode]
     roots = [key.repository] if key.repository else []
     records = [each for each in belonging_to(state.quarantines, roots, key.triton) if each.model == model]
+    records = [each for each in records if not each.is_only_cache]
     findings = [each for each in belonging_to(state.findings, roots, key.triton) if each.key.model == model]
     finding = next((each for each in findings if each.current and each.result.version == episode.version), None)
     record = next(iter(records), None)
@@ -93,7 +94,7 @@ def _without_history(state: State, model: str, episodes: Sequence[Episode]) -> I
         episode = Episode(result.version, _UNWATCHED, since, engine_sha256=result.engine_sha256, detected_at=since)
         yield finding.key, replace(episode.judged(result, since), is_served=finding.current)
     for record in () if findings or any(each.safe_size is not None for each in episodes) else state.quarantines:
-        if record.model == model:
+        if record.model == model and not record.is_only_cache:
             yield record.key, Episode("", _UNWATCHED, record.desired.since, safe_size=record.desired.wanted.limit)
 
 
@@ -289,7 +290,11 @@ class _Story:
             for member in sorted(members - {self.key.model}):
                 yield Command("Read about the member at fault", self._command("incident", name=member))
             return
-        if state == "exposed" and self.is_measure_enough:
+        if state == "exposed" and result and result.unproven:
+            where = ["--repository", shown(self.key.repository)] if self.key.repository else []
+            check = self._command("check", f"--model={self.key.model}", "--triton", self.key.triton, *where)
+            yield Command("Give it a reference, and see whether single rows are right", check)
+        elif state == "exposed" and self.is_measure_enough:
             yield Command("See what keeps the quarantine from taking effect", self._command("status"))
         elif (state == "exposed" and self.episode.is_faulty) or (
             state == "contained" and record and record.action == "cap"
@@ -299,7 +304,7 @@ class _Story:
             yield Command("Build a right engine", result.next_step)
         if held and state != "exposed":
             where = ["--repository", shown(self.key.repository)] if self.key.repository else []
-            if record and record.action in ("cap", "fallback"):
+            if record and record.measure and record.action != "unload" and not record.measure.adds_files:
                 purpose = "Keep the quarantine through deployments: commit this upstream"
                 yield Command(purpose, self._command("status", "--patch"))
             release = "release", "--verified", "proof.json", "--triton", self.key.triton, *where

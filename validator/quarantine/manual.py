@@ -17,8 +17,8 @@ from validator.quarantine.reconcile import changing, impose, lift, prepare, reco
 from validator.quarantine.repositories import Repositories, key_for
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.change import Change, hashes_of
-from validator.quarantine.rules.findings import retired
-from validator.quarantine.rules.proof import require_proof
+from validator.quarantine.rules.findings import faults_in, retired
+from validator.quarantine.rules.proof import require_one_plan, require_proof
 from validator.quarantine.state.record import LIMITING, Finding, Measure, Quarantine, State
 from validator.quarantine.state.status import belonging_to, status_of
 from validator.quarantine.state.store import LockedState, Store
@@ -121,6 +121,7 @@ class Operator:
             if (before := self._find(locked.state, model)) and before.held:
                 why = "by hand, without proof" if force or forget else "a report shows the engine right at full size"
                 why = policy.BECAME_ENSEMBLE if change.became_ensemble else why
+                why = "the response cache goes on again, by hand" if before.is_only_cache else why
                 record = lift(change.record, why, locked, self._world, patient=True).record
             else:
                 record = reconcile(change.record, locked, self._world, patient=True).record
@@ -189,7 +190,7 @@ class Operator:
                 f"its folder is gone, and the ensembles that we lowered still name it: {', '.join(above)}. "
                 "Put it back or take it out of them, then release again"
             )
-        if change.became_ensemble:
+        if change.became_ensemble or before.is_only_cache:
             record = policy.released(record)
         elif before.held and (force or forget):
             record = record.with_desired(versions=change.served.versions if change.served else ())
@@ -201,8 +202,8 @@ class Operator:
                 )
             engines = change.seen.engines
             limit = (change.file and change.file.source.original.max_batch_size) or before.applied.original_limit
-            faults = [fault for each in self._findings(state, model) for fault in (each.result, each.beneath) if fault]
-            require_proof(before, faults, engines, limit, report)
+            require_one_plan(change.seen.plans)
+            require_proof(before, faults_in(self._findings(state, model)), engines, limit, report)
             record = record.with_desired(proven=tuple(sorted(hashes_of(engines))))
         return Change(record, change.seen, self._settings)
 

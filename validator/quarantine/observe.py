@@ -1,6 +1,6 @@
 """Look at the repositories and at Triton. Nothing here changes either."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +9,12 @@ from validator.buckets.files import outage_of, refresh
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder, outage_for, versions_to_serve
 from validator.errors import BucketOutage
-from validator.modelconfig import ModelConfig
+from validator.modelconfig import ConfigError, ModelConfig, read_config
 from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
+from validator.modelconfig.marks import is_marked
+from validator.modelconfig.placeholder import is_ours
 from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER
-from validator.modelconfig.traits import uses_tensorrt
+from validator.modelconfig.traits import is_ensemble, uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules.change import Change
@@ -30,9 +32,10 @@ class World:
     triton: TritonControl | None
     """None when only files are to be touched."""
     replaced: frozenset[str] | None = None
-    """As in `Observed`. Only a process that has followed Triton's loads knows this and the next two."""
+    """As in `Observed`. Only a process that has followed Triton's loads knows this and what follows."""
     may_be_new: bool = False
     seen_polling: bool = False
+    seen_loading: frozenset[str] = frozenset()
 
     @property
     def mode(self) -> Mode:
@@ -47,15 +50,23 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
     with suppress(BucketOutage):
         refresh(key.repositories, world.settings.bucket_cache_size)
     neighbours = belonging_to(state.quarantines, key.repositories, key.triton)
+    files = Repositories(key.repositories, key.config_name, state.edits).around(key.model)
+    loaded = triton.served() if triton else {}
+    placeholders = frozenset(name for name, each in loaded.items() if is_ours(name) and is_ensemble(each.config))
     seen = Observed(
         world.mode,
-        Repositories(key.repositories, key.config_name, state.edits).around(key.model),
-        triton.served(key.model) if triton else {},
+        files,
+        {name: each for name, each in loaded.items() if name not in placeholders},
+        placeholders=placeholders,
+        placeholders_on_disk=frozenset(_placeholders_among(record.applied.second_folders)),
+        seen_loading=world.seen_loading,
         others=tuple(other for other in neighbours if other.model != key.model),
         replaced=world.replaced or frozenset(),
         may_be_new=world.may_be_new,
         restarted_at=state.restarts.get(world.settings.restart_container or "", 0.0),
     )
+    if seen.mode == "auto" and world.settings.dry_run and _was_explicit([record, *neighbours], seen):
+        seen = replace(seen, mode="explicit")
     served = seen.served[key.model].versions if key.model in seen.served else ()
     if triton and not served:
         seen = replace(seen, load_failure=triton.load_failure(key.model))
@@ -70,6 +81,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         seen = replace(
             seen,
             engines=engines,
+            plans={version: _distinct(engine_files(file.folder, on_disk, version)) for version in engines},
             served_engines=served_engines,
             with_onnx=frozenset(v for v in file.versions if onnx_name and (file.folder / v / onnx_name).exists()),
             doubted=moved_on and world.replaced is None,
@@ -81,6 +93,18 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
             loading = frozenset(entry.name for entry in triton.server.index() if entry.loading)
             seen = replace(seen, second_failure=triton.load_failure(second), loading=loading)
     return Change(record, replace(seen, outage=_outage(key, seen)), world.settings)
+
+
+def _placeholders_among(folders: Sequence[str]) -> Iterator[str]:
+    for folder in map(Path, folders):
+        with suppress(ConfigError):
+            yield from [folder.name] * is_ensemble(read_config(folder / "config.pbtxt"))
+
+
+def _was_explicit(records: Sequence[Quarantine], seen: Observed) -> bool:
+    """A dry run may not ask, so it goes by what a command has found out or left behind."""
+    overrides = (is_marked(served.config) for served in seen.served.values())
+    return any(record.applied.explicit for record in records) or any(overrides)
 
 
 def _outage(key: Key, seen: Observed) -> str:
@@ -96,6 +120,10 @@ def _outage(key: Key, seen: Observed) -> str:
 
 def _hashes(folder: Path, config: ModelConfig, versions: Sequence[str]) -> dict[str, str | None]:
     return {version: engine_sha256(engine_files(folder, config, version)) for version in versions}
+
+
+def _distinct(files: Sequence[Path]) -> tuple[str, ...]:
+    return tuple({engine_sha256([file]): file.name for file in files}.values())
 
 
 def fingerprint(record: Quarantine, world: World, index: Sequence[IndexEntry]) -> int:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from validator.buckets.paths import url_of
-from validator.errors import BucketOutage, Rejected
+from validator.errors import BucketOutage, OtherEngine, Rejected
 from validator.history.recorder import Recorder
 from validator.quarantine.effects.container import RestartFailed, restart
 from validator.quarantine.effects.perform import perform
@@ -51,6 +51,8 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     # Only in explicit mode can we learn whether a plan that replaced the faulty one is being served.
     if record.desired.by_hand and (change.seen.mode == "explicit" or not change.seen.doubted):
         record = policy.about(record, hashes_of(change.engines))
+    served = change.served.versions if change.served else ()
+    record = record.with_desired(versions=tuple(sorted({*record.desired.versions, *served})))
     # Gross errors call for a cap of 1 whether or not the engine takes a single row.
     is_guess = any(each.result.gross_errors for each in state.findings if each.key.model == record.model)
     record = vetted(Change(record, change.seen, world.settings), world.triton, not (record.desired.by_hand or is_guess))
@@ -85,6 +87,8 @@ def lift(record: Quarantine, why: str, locked: LockedState, world: World, patien
 
 def reconcile(record: Quarantine, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
     """Raises `Rejected` after rolling back. With `patient`, it also waits for a Triton that may be polling."""
+    if world.triton and not world.settings.dry_run:
+        record = record.with_applied(explicit=world.triton.explicit)
     record = locked.put(replace(record, key=key_for(world.settings, record.model, record.key)))
     try:
         return _converge(record, locked, world, patient)
@@ -92,7 +96,11 @@ def reconcile(record: Quarantine, locked: LockedState, world: World, patient: bo
         if world.settings.dry_run:
             raise
         locked.audit(record.model, "roll back", str(rejection))
-        record = locked.put(policy.rolled_back(locked.saved(record), str(rejection), time.time()))
+        record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
+        if isinstance(rejection, OtherEngine) and rejection.model == record.model:
+            unserved = observe(record, locked.state, world).engines.values()
+            record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
+        locked.put(record)
         if isinstance(rejection, _DidNotStart) and world.triton:
             record = _converge(record, locked, replace(world, triton=None), patient).record
             locked.audit(record.model, f"restart the container {world.settings.restart_container}", "it is rolled back")
@@ -126,7 +134,8 @@ def _take(action: Action, change: Change, locked: LockedState, world: World) -> 
     """Returns a status if the action cannot be taken."""
     if world.settings.dry_run and not isinstance(action, KeepEdit | Settle):
         verb = "quarantine" if change.record.held else "release"
-        stopped = pending(change, f"The sidecar is a dry run, so run `triton-validator {verb}` to finish this.")
+        advice = "it stays on" if change.record.is_only_cache else f"run `triton-validator {verb}` to finish this"
+        stopped = pending(change, f"The sidecar is a dry run, so {advice}.")
         return Done(replace(stopped.status, proposal=change.patches() if change.record.held else {}))
     locked.put(action.intent(change.record, time.time()))
     if isinstance(action, Restart):

@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from validator.buckets.paths import shown, url_of
+from validator.catalog.engine_files import changed_after, engine_files
 from validator.catalog.repository import model_folder, versions_on_disk
 from validator.errors import Refused
-from validator.modelconfig import ConfigError, config_path, parse_config, read_config, read_content
+from validator.modelconfig import ConfigError, config_path, read_config, read_content
 from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
 from validator.modelconfig.marks import has_our_comment
+from validator.modelconfig.placeholder import is_ours
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.plan import Source
-from validator.quarantine.rules.text import without_our_edit
+from validator.quarantine.rules.text import parse_plain, without_our_edit
 from validator.quarantine.state.record import Edit, Key, file_identity
 from validator.settings import Settings
 from validator.system import files as disk
@@ -63,10 +65,10 @@ class Repositories:
         path = config_path(folder, self._config_name)
         try:
             content = read_content(path)
-            current = parse_config(content or b"")
+            current = parse_plain(content)
             recorded = self._edits.get(file_identity(str(path), str(folder.parent)))
             original = without_our_edit(content, recorded)
-            source = Source(current, parse_config(original or b""))
+            source = Source(current, parse_plain(original))
         except ConfigError as error:
             place = ConfigError(error.problem, error.line, error.column, shown(path))
             raise Refused(f"a config that does not parse is never edited: {place}") from None
@@ -83,6 +85,7 @@ class Repositories:
             versions=tuple(versions),
             changed_at=_changed_at(path),
             versions_changed_at=min(map(_newest_change, ours), default=0.0),
+            late_versions=frozenset(v for v in versions if changed_after(engine_files(folder, current, v), path)),
             touchable=len(ours) == len(versions) and all(map(_can_touch, ours)),
             variants=dict(_variants(folder)),
         )
@@ -141,7 +144,7 @@ class Repositories:
                 if folder.name != "lost+found":
                     raise Refused(f"{error}, and it may be an ensemble that a cap would break") from None
                 continue
-            if b"ensemble_scheduling" in content:
+            if b"ensemble_scheduling" in content and not is_ours(folder.name):
                 yield folder, content
 
 

@@ -14,6 +14,7 @@ from validator.errors import UsageError
 from validator.modelconfig import ConfigError, ModelConfig, read_config
 from validator.modelconfig.splitting import engine_behind, rejoined
 from validator.modelconfig.traits import is_plan
+from validator.quarantine.rules.text import plain
 from validator.settings import Settings
 
 
@@ -64,7 +65,7 @@ def _served(name: str, folder: Path, config: ModelConfig, file: Path, onnx_path:
 def _own_config(config: ModelConfig, folder: Path) -> ModelConfig:
     """A split has moved most of it to a second model."""
     engine = engine_behind(config)
-    return rejoined(config, read_config(folder.parent / engine / "config.pbtxt")) if engine else config
+    return rejoined(config, read_config(folder.parent / engine / "config.pbtxt")) if engine else plain(config)
 
 
 def _named_in(settings: Settings, onnx_path: Path) -> str | None:

@@ -72,6 +72,7 @@ def _next_steps(result: ModelResult, report: Report) -> list[str]:
 
 def _summary(report: Report) -> str:
     if unchecked := why_unchecked(report):
-        return f"error: {unchecked}. Use --load in explicit mode, or --model NAME for another backend."
+        advice = "" if report.unanswered else " Use --load in explicit mode, or --model NAME for another backend."
+        return printable(f"error: {unchecked}.{advice}")
     seeds = {result.seed for result in report.models if result.seed is not None}
     return f"{tally(report.models)}." + (f" The same inputs again: --seed {seeds.pop()}" if len(seeds) == 1 else "")

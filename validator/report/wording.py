@@ -66,4 +66,6 @@ def why_unchecked(report: Report) -> str | None:
     """A pass that broke off, or found nothing to check, must not read as a success."""
     if report.error is None and all(result.verdict is Verdict.SKIPPED for result in report.models):
         return f"nothing was checked: Triton at {report.triton} serves no TensorRT model to probe"
+    if report.error is None and report.unanswered:
+        return f"{', '.join(report.unanswered)} was asked for by name, and skipped"
     return report.error

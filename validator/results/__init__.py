@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 NEVER_ALONE = "; too few single rows ran alone beside the clients, so it may be wrong at every size"
 """Part of a provisional reason, until a check under the cap has settled it."""
+UNPROVEN = "; its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven"
 
 AgreementKind = Literal["top1", "cosine", "rank", "pixels", "detections", "labels"]
 SAME_DIRECTION = 0.99
@@ -160,6 +161,8 @@ class ModelResult:
     """Short phrases for what this verdict does not cover."""
     provisional: bool = False
     """For `batch_divergent`: clients' requests hid whether it is right alone, which a check under the cap will show."""
+    unproven: bool = False
+    """For `batch_divergent`: nothing shows that single rows are the right side, so a cap may be no cure."""
 
     is_pipeline: bool = field(default=False, compare=False)
     """An ensemble, which has no engine of its own to replay or repair."""
@@ -178,6 +181,9 @@ class ModelResult:
 
     def remarking(self, sentence: str) -> ModelResult:
         return replace(self, reason=f"{self.reason.rstrip('.')}. {sentence}")
+
+    def proven(self) -> ModelResult:
+        return replace(self, unproven=False, reason=self.reason.replace(UNPROVEN, ""))
 
     def under_cap(self, former_limit: int) -> ModelResult:
         """Right answers under a cap are a smaller claim, and must read as one."""
@@ -198,6 +204,8 @@ class Report(Mapping[str, ModelResult]):
     """Of the software involved, for bug reports."""
     error: str | None = None
     """Why the pass could not run at all."""
+    named: tuple[str, ...] = ()
+    """The models that were asked for by name."""
 
     def __getitem__(self, name: str) -> ModelResult:
         """The result for a model; of several versions, the newest."""
@@ -217,11 +225,18 @@ class Report(Mapping[str, ModelResult]):
         return True
 
     @property
+    def unanswered(self) -> list[str]:
+        """Those that were asked for by name, and skipped."""
+        checked = {result.name for result in self.models if result.verdict is not Verdict.SKIPPED}
+        return [name for name in self.named if name not in checked]
+
+    @property
     def exit_code(self) -> ExitCode:
         verdicts = {result.verdict for result in self.models}
         if any(verdict.faulty for verdict in verdicts):
             return ExitCode.FAULTY
-        if self.error or Verdict.HEALTHY not in verdicts or any(verdict.undecided for verdict in verdicts):
+        is_partial = self.error or self.unanswered or any(verdict.undecided for verdict in verdicts)
+        if is_partial or Verdict.HEALTHY not in verdicts:
             return ExitCode.UNDECIDED
         return ExitCode.OK
 

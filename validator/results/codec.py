@@ -16,7 +16,7 @@ SCHEMA = 1
 _PLAIN = (
     "name", "version", "reason", "safe_batch_size", "max_batch_size", "engine_sha256", "next_step", "seed",
     "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from", "provisional",
-    "failing_sample", "is_pipeline",
+    "unproven", "failing_sample", "is_pipeline",
 )  # fmt: skip
 _SIZES = ("sizes_confirmed", "sizes_wrong", "sizes_in_doubt", "gross_errors")
 _ERRORS = ("batch_divergence", "batch_limit", "reference_divergence", "reference_limit")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence, Set
 
 from validator.buckets.files import refresh
-from validator.errors import BucketOutage, TritonError, TritonUnreachable
+from validator.errors import BucketOutage, TritonError
 from validator.modelconfig import ModelConfig
 from validator.settings import Settings
 from validator.triton.server import IndexEntry, TritonServer
@@ -34,13 +34,7 @@ class BucketTriton(TritonServer):
 
     def index(self) -> list[IndexEntry]:
         """What is ready is current. A load that has only begun, or has failed, shows late."""
-        try:
-            self._ready = {(each.name, each.version) for each in self.statistics()}
-        except TritonUnreachable:
-            raise
-        except TritonError as error:  # A model went away during the call.
-            log.debug("no statistics: %s", error)
-        now = time.monotonic()
+        self._ready, now = set(self.ready()), time.monotonic()
         if now >= self._left_alone_until and (now >= self._due or self._ready != self._ready_then):
             self._ask()
         return brought_up_to_date(self._index, self._ready_then, self._ready)
@@ -70,7 +64,7 @@ class BucketTriton(TritonServer):
 
 
 def brought_up_to_date(index: Sequence[IndexEntry], then: Ready, now: Ready) -> list[IndexEntry]:
-    """`index` was read when `then` was ready. It may hide some of those, such as a model whose folder is gone."""
+    """`index` was read when `then` was ready."""
     came, went = now - then, then - now
     outdated = {*came, *went, *((name, "") for name, _ in came)}
     listed = {(entry.name, entry.version) for entry in index}

@@ -6,22 +6,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from validator.buckets.files import refresh
 from validator.buckets.paths import is_writable, shown
 from validator.catalog.served import ServedModel
 from validator.errors import BucketOutage, OtherEngine, StateBusy, StorageError, TritonUnreachable, ValidatorError
 from validator.history.recorder import Recorder
+from validator.modelconfig.placeholder import COPY_PREFIX
 from validator.modelconfig.traits import uses_tensorrt
 from validator.quarantine.effects.container import require_container
-from validator.quarantine.effects.copies import is_copy
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.observe import World, fingerprint, observe
 from validator.quarantine.reconcile import changing, reconcile
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.findings import finding_about, retired, standing
+from validator.quarantine.rules.findings import faults_in, finding_about, retired, standing
 from validator.quarantine.rules.published import published
-from validator.quarantine.state.record import Finding, Quarantine
+from validator.quarantine.state.record import Finding, Measure, Quarantine
 from validator.quarantine.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
 from validator.quarantine.state.store import LockedState, Store, UnsavedState
 from validator.results import ModelResult, Verdict
@@ -50,6 +51,7 @@ class QuarantineController:
         self._models: dict[str, RetryState] = {}
         self._state_problem = ""
         self._seen_polling = False
+        self._explicit: bool | None = None
 
     def startup_problems(self) -> list[str]:
         settings, problems = self._settings, []
@@ -76,10 +78,14 @@ class QuarantineController:
         self._model(name).was_faulty |= bool(self.findings.current(name))
         if self._serves_onnx(name):
             return
+        self._model(name).spoilt |= self.findings.reloaded_versions(name)
         self.findings.weigh(name, fresh)
+        if self._explicit is None and self.findings.current(name):
+            self._explicit = TritonControl(self._server, self._settings).explicit
         wanted = policy.measure_for(self.describe(name, fresh), self._settings.for_model(name))
-        if wanted and name not in self._stored:
-            self.findings.revise(name, lambda each: replace(each, pending=wanted.action, note=each.note or _JUST_FOUND))
+        if wanted and (name not in self._stored or self._stored[name].is_only_cache):
+            found = partial(replace, pending=wanted.action, note=_JUST_FOUND)
+            self.findings.revise(name, lambda each: each if each.note else found(each))
 
     def act(self, name: str, fresh: Sequence[ModelResult], check_copy: Callable[[ServedModel], ModelResult]) -> None:
         """On the results that were just judged. `check_copy` checks a private copy."""
@@ -88,7 +94,7 @@ class QuarantineController:
         verdicts = [standing(finding_about(self.findings.of(name), result), result) for result in fresh]
         model = self._model(name)
         model.trial_checks += bool(model.trial_began)
-        if name in self._stored or self.findings.current(name):
+        if name in self._stored or self.findings.current(name) or model.spoilt:
             self._respond(name, verdicts, self._settings.load_timeout)
         if self._wants_private_copy(model, verdicts):
             with self._guarded(name), self._locked(self._settings.load_timeout) as locked:
@@ -123,7 +129,7 @@ class QuarantineController:
 
     def lose_triton(self) -> None:
         """It may come back in another mode."""
-        self._seen_polling = False
+        self._seen_polling, self._explicit = False, None
         for model in self._models.values():
             model.fingerprint, model.last_served = None, (-math.inf, None)
 
@@ -148,6 +154,19 @@ class QuarantineController:
                 statuses[name] = replace(statuses[name], pending=True, detail=model.problem)
         return statuses
 
+    def takes_load_calls(self) -> bool:
+        """As far as is known. This asks nobody."""
+        return bool(self._explicit) or any(record.applied.explicit for record in self._stored.values())
+
+    def overrides(self) -> dict[str, Measure]:
+        """The measures that a restart of Triton loses. One is not missed where a hash shows another engine."""
+        return {
+            name: record.measure
+            for name, model in self._models.items()
+            if (record := model.record) and record.measure and record.applied.by_override and record.holds_engine
+            if not (record.status.on_trial and record.desired.engines)
+        }
+
     def limits_by_hand(self) -> dict[str, int]:
         """Of the quarantines that an operator made, with 0 where no size is kept."""
         return {
@@ -155,12 +174,13 @@ class QuarantineController:
         }
 
     def is_quarantined(self, name: str) -> bool:
-        return (record := self._record(name)) is not None and record.desired.phase != "released"
+        record = self._record(name)
+        return record is not None and (record.holds_engine or record.desired.phase == "forced")
 
     def holds_back(self, name: str) -> bool:
         record = self._record(name)
         unloaded = record and record.action == "unload" and not record.status.on_trial
-        return bool(unloaded and record and record.status.effect == "served") or is_copy(name)
+        return bool(unloaded and record and record.status.effect == "served") or name.startswith(COPY_PREFIX)
 
     def _respond(self, name: str, verdicts: Sequence[ModelResult], wait: float) -> None:
         model, loads = self._model(name), self._loads.serials(name)
@@ -169,7 +189,8 @@ class QuarantineController:
         with self._guarded(name), self._locked(wait) as locked:
             if any(result.verdict.faulty for result in verdicts) and not self.findings.current(name):
                 return  # It was forgotten while we waited for the lock.
-            is_proven = all(policy.is_proof(self._stored.get(name), result) for result in verdicts)
+            faults = faults_in(self.findings.of(name))
+            is_proven = all(policy.is_proof(self._stored.get(name), result, faults) for result in verdicts)
             world = self._world_to_change(name, trial_over and not is_proven)
             if loads != self._loads.serials(name):
                 return  # Its files have come into view, and may be a fix. That brings a new check.
@@ -177,8 +198,8 @@ class QuarantineController:
             hashes = {each.result.version: each.result.engine_sha256 for each in self.findings.current(name)}
             verdicts = [replace(v, engine_sha256=v.engine_sha256 or hashes.get(v.version)) for v in verdicts]
             response = self._response(name, locked, world)
-            response.to_verdicts(self._own_view(name), verdicts, model.was_faulty, trial_over)
-            model.problem, model.failures, model.fingerprint = "", 0, None
+            response.to_verdicts(self._own_view(name), verdicts, model.was_faulty, trial_over, model.spoilt)
+            model.problem, model.failures, model.fingerprint, model.spoilt = "", 0, None, set()
         self._refresh(name)
         model.unanswered = (verdicts, self._loads.serials(name)) if model.problem else None
         if model.problem and not model.record:
@@ -194,7 +215,7 @@ class QuarantineController:
             model.fingerprint, model.next_try = summary, model.next_try if model.unanswered else math.inf
             try:
                 world = self._world_to_change(name)
-                self._end_if_replaced_by_ensemble(name, locked, world)
+                self._end_without_check(name, locked, world)
                 record = self._to_reconcile(name, world)
                 if record and (reconciled := reconcile(record, locked, world)).requeue_after is not None:
                     model.next_try = min(model.next_try, time.monotonic() + reconciled.requeue_after)
@@ -205,11 +226,13 @@ class QuarantineController:
             if not model.unanswered:
                 model.problem, model.failures = "", 0
 
-    def _end_if_replaced_by_ensemble(self, name: str, locked: LockedState, world: World) -> None:
-        """No check of an engine under this name will come to end it."""
-        record = self._own_view(name)
-        if record and record.desired.phase != "released" and observe(record, locked.state, world).became_ensemble:
+    def _end_without_check(self, name: str, locked: LockedState, world: World) -> None:
+        """An ensemble in the engine's place gets no check under this name, and a cache's new version needs none."""
+        if not (record := self._own_view(name)) or record.desired.phase == "released":
+            return
+        if became_ensemble := observe(record, locked.state, world).became_ensemble:
             self.findings.revise(name, retired)
+        if became_ensemble or record.action == "uncache":
             self._response(name, locked, world).release(record, policy.BECAME_ENSEMBLE)
             self._refresh(name)
 
@@ -230,7 +253,7 @@ class QuarantineController:
 
     def _watch_for_polling(self, name: str, world: World) -> None:
         """Without load calls, only a poll or a restart changes a served config."""
-        if self._settings.control_mode != "auto" or self._seen_polling or world.triton is None:
+        if self._settings.control_mode != "auto" or self._settings.dry_run or self._seen_polling or not world.triton:
             return
         if self._model(name).changed_without_restart(world.triton.config(name)) and not world.triton.explicit:
             log.info("Triton followed a change to the files, so it polls its repository")
@@ -267,8 +290,8 @@ class QuarantineController:
         model, record = self._model(name), self._stored.get(name)
         about_engine = not (record and record.desired.by_hand) or model.was_faulty or bool(self.findings.of(name))
         may_be_new = about_engine and not (model.trial_has_expired or trial_failed)
-        triton = TritonControl(self._server, self._settings)
-        return World(self._settings, triton, self._loads.replaced(), may_be_new, self._seen_polling)
+        triton, loads = TritonControl(self._server, self._settings), self._loads
+        return World(self._settings, triton, loads.replaced(), may_be_new, self._seen_polling, loads.seen_loading())
 
     def _world_to_change(self, name: str, trial_failed: bool = False) -> World:
         """A load would deploy a plan that was uploaded a moment ago."""
@@ -290,8 +313,8 @@ class QuarantineController:
         status, last = record and status_of(record), model.record and status_of(model.record)
         if status and status.detail and not (last and last.detail == status.detail):
             log.log(logging.WARNING if status.pending else logging.INFO, "%s: %s", name, status.detail)
-        if status and last and status.reverts > last.reverts:
-            log.warning("the quarantine of %s was undone and is made again; %s", name, how_to_end_reverts(status))
+        if record and status and last and status.reverts > last.reverts:
+            log.warning("the quarantine of %s was undone and is made again; %s", name, how_to_end_reverts(record))
         model.follow(record)
 
     def _read(self) -> None:

@@ -71,6 +71,12 @@ class FindingLog:
     def revise(self, name: str, change: Callable[[Finding], Finding]) -> None:
         self._set(name, [change(finding) if finding.current else finding for finding in self.of(name)])
 
+    def reloaded_versions(self, name: str) -> set[str]:
+        """Of the faulty engines, those that Triton has since loaded again or replaced."""
+        faults = [each for each in self.current(name) if each.result.verdict.faulty]
+        served = {engine.model.version for engine in self._loads.engines.get(name, ())}
+        return {v for each in faults if (v := each.result.version) not in served or self._was_reloaded(each, v)}
+
     def add_hashes(self, name: str) -> None:
         """To what was found while a bucket could not be read. Only its hash will tell that engine from a fix."""
 
@@ -97,7 +103,8 @@ class FindingLog:
         known = rules.finding_about(self.of(name), engine)
         if not known or known.result.verdict is not Verdict.BATCH_DIVERGENT:
             return False
-        is_same = (known.result.engine_sha256 and engine.engine_sha256) or not self._was_reloaded(known, engine.version)
+        has_hashes = known.result.engine_sha256 and engine.engine_sha256 and not known.hash_in_doubt
+        is_same = has_hashes or not self._was_reloaded(known, engine.version)
         is_uncapped = 0 < (known.result.safe_batch_size or 0) < (engine.max_batch_size or 0)
         return bool(is_same) and is_uncapped and not rules.may_be_acquitted(known, self._judged_by(name))
 
@@ -118,7 +125,11 @@ class FindingLog:
         executions = {str(size): count for size, count in counters.executions_by_size.items()} if counters else {}
         key, judged_by = key_for(self._settings, result.name), self._judged_by(result.name)
         result, now = replace(without_arrays(result), capped_from=None), time.time()
-        return Finding(key, result, now, executions=executions, counted_at=now, judged_by=judged_by)
+        engine = self._loads.engine((result.name, result.version))
+        in_doubt = bool(engine and engine.may_be_replaced(self._settings))
+        return Finding(
+            key, result, now, executions=executions, counted_at=now, judged_by=judged_by, hash_in_doubt=in_doubt
+        )
 
     def _was_reloaded(self, known: Finding, version: str) -> bool:
         engine = self._loads.engine((known.key.model, version))

@@ -12,11 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from validator.buckets.files import was_uploaded_after
-from validator.catalog.engine_files import engine_files, engine_sha256
+from validator.buckets.files import outage_of, was_uploaded_after
+from validator.catalog.engine_files import changed_after, engine_files, engine_sha256
+from validator.catalog.references import reference_file
 from validator.catalog.repository import model_folder, outage_for
 from validator.catalog.served import ServedModel, discover
 from validator.errors import TritonError, TritonUnreachable
+from validator.modelconfig import config_path
 from validator.modelconfig.ensembles import ensembles_above, members_of
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.splitting import own_name
@@ -51,8 +53,10 @@ class Engine:
     disowned: bool = False
     """It has been shown not to come from those files."""
     seen_at: float = field(default_factory=time.time)
-    deployed_at: float = field(default_factory=time.time)
-    """As `seen_at`, but a reload that changes only the limit leaves it."""
+    source: Stamps | None = None
+    """Of its ONNX file when it was deployed, which no reload of ours changes. None while that cannot be seen."""
+    saw_load: bool = False
+    """Otherwise we have only the disk's word that `stamps` are of its files."""
     first_executions: Mapping[int, int] = field(default_factory=dict)
     """Triton's counts when the load was seen."""
     ensembles: tuple[str, ...] = ()
@@ -66,10 +70,29 @@ class Engine:
         """False once the plan is replaced, which in mode `none` Triton ignores until it restarts."""
         return not self.disowned and stamps_of(settings, self.model) == self.stamps
 
+    def has_successor(self, settings: Settings) -> bool:
+        """Whether another plan lies on disk in its place."""
+        return not self.is_on_disk(settings) and bool(stamps_of(settings, self.model))
+
+    def may_be_replaced(self, settings: Settings) -> bool:
+        """Before we first saw it."""
+        folder = None if self.saw_load else model_folder(settings.repository, self.model.config.name)
+        return bool(folder and changed_after(self.stamps, config_path(folder, settings.model_config_name)))
+
+    def has_newer_source(self, settings: Settings) -> bool:
+        return self.source is not None and self.source != _source_of(settings, self.model)
+
 
 def stamps_of(settings: Settings, model: ServedModel) -> Stamps:
     files = engine_files(model_folder(settings.repository, model.config.name), model.config, model.version)
     return {path: stamp(path) for path in files}
+
+
+def _source_of(settings: Settings, model: ServedModel) -> Stamps | None:
+    path = reference_file(settings, *model.key)
+    if outage_for(settings.repository, model.name) or (path and outage_of([path])):
+        return None
+    return {path: stamp(path)} if path else {}
 
 
 class LoadTracker:
@@ -81,6 +104,7 @@ class LoadTracker:
         self._reloaded: set[Key] = set()
         self._doubted: set[Key] = set()
         self._revisits: deque[str] = deque()
+        self._has_looked = False
         self.engines: dict[str, tuple[Engine, ...]] = {}
         self.settled: dict[str, tuple[ModelResult, ...]] = {}
         self._members: dict[str, list[str]] = {}
@@ -104,6 +128,7 @@ class LoadTracker:
         self._describe(names, [entry for entry in index if entry.name in names])
         self._follow_ensembles(changed, {name for name, _ in ready}, names)
         self._entries, self._reloaded, self._doubted = entries, set(), set()
+        self._has_looked = True
         return changed
 
     def recount(self, name: str = "") -> None:
@@ -159,6 +184,9 @@ class LoadTracker:
     def replaced(self) -> frozenset[str]:
         return frozenset(filter(self.is_replaced, self.engines))
 
+    def seen_loading(self) -> frozenset[str]:
+        return frozenset(name for name, engines in self.engines.items() if all(each.saw_load for each in engines))
+
     def disown(self, name: str, version: str | None = None, sha256: str | None = None) -> None:
         """Until its next load, the model or this version of it is not what lies on disk."""
         if name in self.engines:
@@ -208,7 +236,7 @@ class LoadTracker:
     def _engine(self, model: ServedModel, known: Engine | None) -> Engine:
         self._alias(model.key, model)
         if known is None or known.key in self._reloaded:
-            return self._new_engine(model, known)
+            return replace(self._new_engine(model, known), saw_load=self._has_looked)
         if known.key in self._doubted or known.model != model:
             known = replace(known, model=model, load=next(self._loads))
         return self._restamped(known)
@@ -218,15 +246,18 @@ class LoadTracker:
         counts = counters.executions_by_size if counters else {}
         # While a bucket cannot be read, a new load may be any engine.
         stamps = {} if outage_for(self._settings.repository, model.name) else stamps_of(self._settings, model)
-        engine = Engine(model, next(self._loads), stamps, first_executions=counts)
+        source = _source_of(self._settings, model)
+        engine = Engine(model, next(self._loads), stamps, source=source, first_executions=counts)
         if known is None or known.stamps != engine.stamps:
             return engine
         configs = known.model.config, model.config
         by_us = any(map(is_marked, configs)) or configs[0].max_batch_size != configs[1].max_batch_size
         by_us |= any(config.name != model.name for config in configs)
-        return replace(engine, deployed_at=known.deployed_at) if by_us else engine
+        return replace(engine, source=known.source) if by_us else engine
 
     def _restamped(self, engine: Engine) -> Engine:
+        if engine.source is None:
+            engine = replace(engine, source=_source_of(self._settings, engine.model))
         stamps = stamps_of(self._settings, engine.model)
         if stamps == engine.stamps or outage_for(self._settings.repository, engine.model.name):
             return engine
@@ -237,7 +268,7 @@ class LoadTracker:
         if not engine.stamps:  # They could not be seen when it was loaded.
             if was_uploaded_after(stamps, engine.seen_at):
                 return replace(engine, stamps=stamps, disowned=True)
-            return replace(engine, stamps=stamps, load=next(self._loads), deployed_at=time.time())
+            return replace(engine, stamps=stamps, load=next(self._loads))
         # Sync tools rewrite files with the same bytes.
         same = engine.sha256 and _sizes(stamps) == _sizes(engine.stamps) and engine_sha256([*stamps]) == engine.sha256
         return replace(engine, stamps=stamps) if same else engine

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from validator.buckets.files import changed_at
-from validator.catalog.references import reference_file
 from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
 from validator.check import check_model, progress_lines
@@ -27,6 +25,9 @@ from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 log = logging.getLogger(__name__)
+
+_NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
+_DISAGREES = "They disagree. If that file is this engine's source, restart `serve`; if not, deploy its engine"
 
 
 class Interrupted(BaseException):
@@ -121,10 +122,11 @@ class ModelCheck:
         clients = {part.key: self._all_histories[part.key].clients_of(part) for part in parts}
         check = partial(self._check, engine.model, extra_sizes, clients=clients, known_wrong=known_wrong)
         result = check(history.choose_seed(engine, given, self._room_for(history)), cache=history.answers)
-        if result.reference and result.verdict is not Verdict.HEALTHY and self._has_newer_source(engine):
-            result = check(given, use_reference=False).remarking(
-                "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
-            )
+        if result.reference and result.verdict is not Verdict.HEALTHY and engine.has_newer_source(self._settings):
+            disagrees = result.verdict is Verdict.WRONG and not engine.has_successor(self._settings)
+            result = check(given, use_reference=False).remarking(_NEWER_SOURCE)
+            if disagrees and result.verdict is Verdict.HEALTHY:
+                result = replace(result, verdict=Verdict.INCONCLUSIVE).remarking(_DISAGREES)
         if earlier := self._controller.findings.engine_still_served(result):
             self._loads.disown(self._name, engine.model.version, earlier)
             engine = replace(engine, disowned=True, sha256=earlier)
@@ -169,10 +171,6 @@ class ModelCheck:
                 other.answers.clear()
         taken = sum(other.answers.size for other in self._all_histories.values() if other is not history)
         return self._settings.reference_cache_bytes - taken
-
-    def _has_newer_source(self, engine: Engine) -> bool:
-        path = reference_file(self._settings, *engine.key)
-        return path is not None and changed_at(path) > engine.deployed_at
 
     def _require_current(self) -> None:
         self._loads.recount(self._name)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from validator.catalog.served import ServedModel, served_model
@@ -13,12 +13,14 @@ from validator.quarantine.observe import World, observe
 from validator.quarantine.reconcile import impose, lift, prepare, reconcile, whom_it_hits
 from validator.quarantine.repositories import key_for
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.change import Change
-from validator.quarantine.rules.findings import sizes_seen_wrong, untried
-from validator.quarantine.state.record import LIMITING, Finding, Quarantine
+from validator.quarantine.rules.caches import stale_caches
+from validator.quarantine.rules.change import Change, hashes_of
+from validator.quarantine.rules.findings import faults_in, sizes_seen_wrong, untried
+from validator.quarantine.state.record import LIMITING, Finding, Measure, Quarantine
 from validator.quarantine.state.store import LockedState
 from validator.results import ModelResult, Verdict
 from validator.service.findings import FindingLog
+from validator.system.text import naming
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +33,16 @@ class Response:
         self._settings, self._recorder = world.settings, recorder
 
     def to_verdicts(
-        self, record: Quarantine | None, standing: Sequence[ModelResult], was_faulty: bool, trial_over: bool
+        self,
+        record: Quarantine | None,
+        standing: Sequence[ModelResult],
+        was_faulty: bool,
+        trial_over: bool,
+        spoilt: Collection[str],
     ) -> None:
-        name, locked = self._name, self._locked
-        wanted = policy.desired(record, standing, self._settings.for_model(name), was_faulty)
+        """`spoilt` has the versions that were faulty, and have been loaded again since."""
+        name, locked, faults = self._name, self._locked, faults_in(self._findings.of(self._name))
+        wanted = policy.desired(record, standing, self._settings.for_model(name), was_faulty, faults)
         if not isinstance(wanted, str):
             asked = policy.wanting_for(record, key_for(self._settings, name), wanted, standing, time.time())
             if self._settings.dry_run:
@@ -49,11 +57,15 @@ class Response:
             locked.audit(name, "forget the forced release", "another engine is served")
             locked.drop(record)
         elif record and wanted == "release":
-            self.release(record, "the engine now served is right at full size")
+            self.release(record, "the engine now served is right at full size", spoilt)
         elif record and wanted == "undo":
-            self.release(record, "the engine is wrong under the cap too, so the cap only refuses clients")
+            self._lift(record, "the engine is wrong under the cap too, so the cap only refuses clients")
         elif record and record.held:
-            self._keep(policy.blaming(record, standing, trial_over))
+            self._keep(policy.blaming(record, standing, trial_over, faults))
+        if spoilt and (record is None or wanted == "drop") and not any(each.verdict.faulty for each in standing):
+            why = "another engine has replaced a faulty one"
+            unheld = policy.wanting(None, key_for(self._settings, name), Measure("uncache"), why, time.time())
+            self._turn_caches_off(unheld, why, spoilt)
 
     def to_new_engine(self, record: Quarantine, check: Callable[[ServedModel], ModelResult]) -> None:
         """Lifts the cap if every served engine is right at full size on a private copy."""
@@ -68,20 +80,43 @@ class Response:
             return
         self._findings.weigh(self._name, results)
         record = self._locked.put(policy.blaming(record, results))
-        sizes = sizes_seen_wrong(finding.result for finding in self._findings.of(self._name))
-        proven = all(policy.is_proof(record, result) and not untried(result, sizes) for result in results)
+        faults = faults_in(self._findings.of(self._name))
+        sizes = sizes_seen_wrong(faults)
+        proven = all(policy.is_proof(record, result, faults) and not untried(result, sizes) for result in results)
         if proven and policy.ran_at_full_size(record, results):
             self.release(record, "a private copy of the new engine is right at full size")
 
-    def release(self, record: Quarantine, why: str) -> None:
+    def release(self, record: Quarantine, why: str, spoilt: Collection[str] = ()) -> None:
+        if not self._turn_caches_off(record, why, {*spoilt, *record.desired.versions}):
+            self._lift(record, "no cache can hold the faulty engine's answers" if record.is_only_cache else why)
+
+    def _lift(self, record: Quarantine, why: str) -> None:
         log.info("the quarantine of %s is over: %s", self._name, why)
         lift(policy.released(record), why, self._locked, self._world)
+
+    def _turn_caches_off(self, record: Quarantine, why: str, spoilt: Collection[str]) -> bool:
+        """Ends all else of the quarantine. False if no cache can be stale."""
+        change = observe(record, self._locked.state, self._world)
+        if not (stale := stale_caches(change, spoilt)):
+            return False
+        asked = policy.without_caches(record, stale, hashes_of(change.engines), why, time.time())
+        if asked.desired.wanted == record.measure:
+            reconcile(asked, self._locked, self._world)
+            return True
+        change = prepare(asked, self._locked.state, self._world)
+        self._locked.audit(self._name, "release, with the response cache off", why)
+        reconcile(change.record, self._locked, self._world)
+        return True
 
     def _rehearse(self, asked: Quarantine) -> None:
         wanted, diff, proposal, change = asked.desired.wanted, "", {}, None
         try:
             policy.require_curable(wanted)
             change = prepare(asked, self._locked.state, self._world)
+            if wanted.action == "cap" and change.served and not change.is_outstanding:
+                note = "Its own config caps it."
+                self._findings.revise(self._name, lambda each: replace(each, pending=None, note=note, proposal={}))
+                return
             note, diff, proposal = (
                 f"This is a dry run, so the {wanted} is not applied.",
                 change.diff(),
@@ -107,7 +142,8 @@ class Response:
         try:
             policy.require_curable(wanted)
             most = self._settings.max_quarantines_per_hour
-            started = state.started if asked.measure else policy.with_one_more(state.started, most, now)
+            is_known = asked.measure and before and before.holds_engine
+            started = state.started if is_known else policy.with_one_more(state.started, most, now)
             change = prepare(asked, state, self._world)
         except Refused as refusal:
             if (obstacle := f"{wanted.action} refused: {refusal}.") != asked.applied.obstacle:
@@ -120,8 +156,10 @@ class Response:
             self._findings.revise(self._name, lambda finding: replace(finding, pending=wanted.action))
             raise
         log.warning("quarantining %s: %s. %s", self._name, change.record.measure, self._effects(change))
-        impose(change.record, self._locked, self._world)
+        imposed = impose(change.record, self._locked, self._world).record
         self._locked.update(started=started)
+        if imposed.applied.explicit and imposed.status.effect == "served":  # The engines have been compared.
+            self._findings.revise(self._name, lambda finding: replace(finding, hash_in_doubt=False))
 
     def _effects(self, change: Change) -> str:
         return " ".join([*change.plan.notes, *whom_it_hits(change, self._recorder)])
@@ -140,8 +178,13 @@ def _note(finding: Finding, record: Quarantine | None) -> str:
     """Why an engine with a finding is still served as it is."""
     name, result = finding.key.model, finding.result
     if not result.verdict.faulty:
-        return f"More such answers will make it faulty. If this is a false alarm, run `release {name} --forget`."
-    if record and (not record.held or result.verdict is not Verdict.WRONG or record.action not in LIMITING):
+        forget = naming(name, "release", "--forget")
+        return f"More such answers will make it faulty. If this is a false alarm, run `{forget}`."
+    if (
+        record
+        and not record.is_only_cache
+        and (not record.held or result.verdict is not Verdict.WRONG or record.action not in LIMITING)
+    ):
         return "" if record.held else "It was released by force."
-    action = " --action fallback" * (result.verdict is Verdict.WRONG)
-    return f"`on_{result.verdict}` is `alert`, so it is still served. To act, run `quarantine {name}{action}`."
+    act = naming(name, "quarantine", *["--action", "fallback"] * (result.verdict is Verdict.WRONG))
+    return f"`on_{result.verdict}` is `alert`, so it is still served. To act, run `{act}`."

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from validator.quarantine.state.record import Measure
 from validator.quarantine.state.status import QuarantineStatus
 from validator.results import ModelResult, Verdict
 from validator.service.history import Tally
@@ -38,6 +39,9 @@ class Snapshot:
     waiting: tuple[Key, ...] = ()
     """Served engines with no verdict yet."""
     quarantines: Mapping[str, QuarantineStatus] = field(default_factory=dict)
+    overrides: Mapping[str, Measure] = field(default_factory=dict)
+    """The quarantines that only Triton's memory holds."""
+    takes_load_calls: bool = False
     held_back: frozenset[str] = frozenset()
     loading: bool = False
     triton_error: str | None = "Triton has not answered yet"
@@ -54,7 +58,7 @@ class Snapshot:
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)
         # A split that is served holds, even while a new engine waits for its release.
         is_settled = view.engine.model.config.name != result.name or not (status and status.pending)
-        return result.verdict is Verdict.BATCH_DIVERGENT and capped and is_settled
+        return result.verdict is Verdict.BATCH_DIVERGENT and capped and is_settled and not result.unproven
 
     def why_not_ready(self) -> str | None:
         if self.triton_error:

@@ -14,6 +14,7 @@ from validator.errors import TritonError, TritonUnreachable
 from validator.history.recorder import Recorder
 from validator.quarantine.archive import HistoryFiles
 from validator.report.advice import software_versions
+from validator.results import Verdict
 from validator.service.bucket_triton import BucketTriton
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
@@ -160,9 +161,11 @@ class Worker:
             self._publish()
 
     def _take_in(self, name: str) -> None:
-        """The verdicts of a check, before anything is done about them."""
-        self._exposure.after_check(name, self._verdicts.served([name], {}))
-        self._publish()
+        """The verdicts of a check, before anything is done about them. Only bad news cannot wait for that."""
+        views = list(self._verdicts.served([name], {}))
+        self._exposure.after_check(name, views)
+        if any(view.result.verdict is not Verdict.HEALTHY for view in views):
+            self._publish()
 
     def _pause(self, turn: Turn, seconds: float) -> None:
         """Between two probes. Triton is watched during a long check too, and a change cuts a repeat check short."""
@@ -216,6 +219,8 @@ class Worker:
             views=tuple(map(self._exposure.counted, views)),
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
+            overrides=self.controller.overrides(),
+            takes_load_calls=self.controller.takes_load_calls(),
             held_back=frozenset(filter(self.controller.holds_back, listed)),
             loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),
             triton_error=self._triton_error,

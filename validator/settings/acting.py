@@ -16,17 +16,19 @@ class ActingSettings(Section):
     model_config_name: str | None = None
     """Triton's `--model-config-name`, which no call reveals; `default` says that Triton has no such flag."""
     control_mode: Annotated[Literal["auto", "explicit", "poll", "none"], AnyCase] = "auto"
-    """Triton's `--model-control-mode`. Explicit mode is always detected, but no call tells poll from none."""
+    """Triton's `--model-control-mode`. No call tells poll from none, and a dry run makes no call for explicit."""
     poll_wait: NonNegativeFloat = 20
     """Seconds to give a Triton that may be polling to notice a file: above its `--repository-poll-secs`."""
     edit_files: bool = True
     """False leaves even a writable repository alone, so that only config overrides are used."""
     has_python_backend: bool = False
     """Vouches for the backend that `split` needs, where Triton can neither try it first nor is seen using it."""
+    has_onnxruntime_backend: bool = False
+    """The same, for the backend that `fallback` needs."""
     max_quarantines_per_hour: NonNegativeInt = 5
     """Past this many newly quarantined models in an hour, `serve` only alerts."""
     verify_private_copy: bool = False
-    """In explicit mode, check a new engine under a cap on a private copy. Triton is not ready while that loads."""
+    """In explicit mode, check a new engine under a cap on a private copy."""
     restart_container: str | None = None
     """In mode none, the Docker container to restart so that a change takes effect."""
     restart_interval: NonNegativeFloat = 3600

@@ -88,7 +88,7 @@ def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
         nearest = difflib.get_close_matches(str(location[-1]).lower(), _keys_at(location[:-1]), n=1, cutoff=0)[0]
         return f"{where}: unknown key; the nearest known key is `{nearest}`"
     if problem["type"] in ("model_type", "dict_type"):
-        hint = "; a secret is given as {file: PATH} or {env: VARIABLE}" if location[0] == "headers" else ""
+        hint = "; a secret is given as {file: PATH} or {env: VARIABLE}" if "headers" in location else ""
         return f"{where}: expected `key: value` pairs here{hint}"
     if problem["type"] == "tuple_type":
         hint = "; settings for each model go under `models`" if location == ("model",) else ""

@@ -29,6 +29,20 @@ def stamp(path: Path) -> Stamp | None:
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def newest_date(folder: Path) -> int:
+    """The latest time on anything in it, in nanoseconds."""
+    stamps = filter(None, map(stamp, (folder, *folder.rglob("*"))))
+    return max((max(each.modified_ns, each.changed_ns) for each in stamps), default=0)
+
+
+def date_after(path: Path, moment_ns: int) -> None:
+    """Touches it, and dates it later if that is not enough: by as little as its file system can store."""
+    os.utime(path)
+    for step in (10**3, 10**9):
+        if path.stat().st_mtime_ns <= moment_ns:
+            os.utime(path, ns=(moment_ns + step, moment_ns + step))
+
+
 def file_sha256(path: Path) -> str | None:
     """None if the file cannot be read. A file is hashed again only after it changes."""
     try:

@@ -1,5 +1,6 @@
 """Text that is safe to show."""
 
+import shlex
 from collections.abc import Iterable
 from decimal import Decimal
 from itertools import groupby
@@ -8,6 +9,11 @@ from itertools import groupby
 def printable(text: str) -> str:
     """Names come from other people's files. Control characters move a cursor, and XML cannot hold them at all."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def naming(model: str, command: str, *flags: str) -> str:
+    """A command about a model, for a shell."""
+    return shlex.join([command, *flags, "--", model] if model.startswith("-") else [command, model, *flags])
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -27,6 +27,7 @@ _REFUSALS = (
     "queue size",
     "timeout expired",
 )
+_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class IndexEntry:
     version: str
     state: str
     reason: str
+    hidden: bool = False
+    """Served, though no repository has its folder: that was deleted, or its files came through the API."""
 
     @property
     def ready(self) -> bool:
@@ -102,12 +105,26 @@ class TritonServer:
         return bool(self._call("ServerReady", service_pb2.ServerReadyRequest()).ready)
 
     def index(self) -> list[IndexEntry]:
+        """Triton's index lists only folders. Its statistics add the models that it serves without one."""
         reply = self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest())
-        return [IndexEntry(model.name, model.version, model.state, model.reason) for model in reply.models]
+        listed = [IndexEntry(model.name, model.version, model.state, model.reason) for model in reply.models]
+        names = {entry.name for entry in listed}
+        return listed + [IndexEntry(*key, "READY", "", hidden=True) for key in self.ready() if key[0] not in names]
 
-    def config(self, name: str, version: str = "") -> ModelConfig:
+    def ready(self) -> list[tuple[str, str]]:
+        """The name and version of all that is served."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self._counted()
+            except TritonUnreachable:
+                raise
+            except TritonError:  # A model went away during the call.
+                continue
+        return self._counted()
+
+    def config(self, name: str, version: str = "", timeout: float | None = None) -> ModelConfig:
         """The config as served, after auto-completion."""
-        return self._call("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version)).config
+        return self._call("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version), timeout).config
 
     def statistics(self, name: str = "", version: str = "") -> list[Statistics]:
         """Of one version, one model or, with no name, every ready model."""
@@ -144,13 +161,11 @@ class TritonServer:
     def unload(self, name: str) -> None:
         self._call("RepositoryModelUnload", service_pb2.RepositoryModelUnloadRequest(model_name=name))
 
-    def is_explicit(self, told: str = "auto") -> bool:
-        """Whether Triton takes load calls. Unless we are `told` its mode, we unload a name that nothing has.
+    def is_explicit(self) -> bool:
+        """Whether Triton takes load calls. To find out, we unload a name that nothing has.
 
         Like any load call, that reloads each ensemble whose member was last reloaded through another ensemble.
         """
-        if told != "auto":
-            return told == "explicit"
         try:
             self.unload(f"triton-validator-{uuid.uuid4().hex}")
         except TritonError as error:
@@ -178,6 +193,10 @@ class TritonServer:
                 if reply.error_message:
                     raise TritonError(reply.error_message)
                 yield reply.infer_response
+
+    def _counted(self) -> list[tuple[str, str]]:
+        reply = self._call("ModelStatistics", service_pb2.ModelStatisticsRequest())
+        return [(model.name, model.version) for model in reply.model_stats]
 
     def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         timeout = timeout or self._settings.timeout

@@ -34,12 +34,13 @@ spec:
           {{ . }}.{{ end }} Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $value "none"
           }}. {{- if $value }}{{ if eq $labels.remedy "patch" }} The validator cannot cap it here, so deploy the
           patch that the command prints.{{ else if eq $labels.remedy "split" }} A cap refuses larger requests; with
-          --action split they are served in parts.{{ end }}{{ end }}'
+          --action split they are served in parts.{{ else if eq $labels.remedy "reference" }} The cap is unproven:
+          single rows may be the wrong ones. Give it a reference, and run the command.{{ end }}{{ end }}'
         command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if
-          not $value }}check --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'' {{- else if eq
-          $labels.remedy "patch" }}status --patch {{- else }}quarantine --max-batch-size {{ $value }} -- ''{{ or
-          $labels.model "" | reReplaceAll "''" "''\\''''" }}''{{ end }}'
+          or (not $value) (eq $labels.remedy "reference") }}check --model=''{{ or $labels.model "" | reReplaceAll
+          "''" "''\\''''" }}'' {{- else if eq $labels.remedy "patch" }}status --patch {{- else }}quarantine --max-batch-size
+          {{ $value }} -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}''{{ end }}'
         incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
           -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
           -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''

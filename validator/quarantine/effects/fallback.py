@@ -14,10 +14,11 @@ from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import is_onnx, model_file_name, signature_of
 from validator.onnx_file import BadOnnx, self_contained
 from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.rules.backends import require_onnxruntime
 from validator.quarantine.rules.change import Change
-from validator.quarantine.rules.measures import COPY_NAME, filled_in, with_measure
+from validator.quarantine.rules.measures import filled_in, with_measure
 from validator.quarantine.state.journal import put_file, remove_temporaries
-from validator.quarantine.state.record import Measure, Quarantine
+from validator.quarantine.state.record import COPY_NAME, Measure, Quarantine
 from validator.quarantine.state.store import LockedState
 from validator.runners.onnx import OnnxReference
 from validator.settings import Settings
@@ -43,6 +44,7 @@ def fallback_for(change: Change, triton: TritonControl | None, config: ModelConf
         _require_drop_in(change.settings, source, signature_of(target))
         if not is_tried and (why := why_runtime_refuses(source, target, triton.server.version() if triton else None)):
             raise Refused(f"Triton could not start with {source} in the engine's place: {why}")
+    require_onnxruntime(change)
     return measure
 
 

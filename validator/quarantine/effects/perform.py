@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from validator.errors import Refused, Rejected
 from validator.modelconfig.marks import marked
-from validator.quarantine.effects import configs, copies, fallback, folders, split
+from validator.quarantine.effects import configs, copies, fallback, folders, placeholders, split
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.effects.vetting import vetted
 from validator.quarantine.repositories import Repositories
@@ -43,6 +43,10 @@ def perform(action: do.Action, change: Change, locked: LockedState, triton: Trit
             locked.put(vetted(Change(attempting(record, record.measure), change.seen, change.settings), triton))
         case do.AddSecondModel() if record.measure:
             split.add_second_model(locked, change, files[record.model], record.measure)
+        case do.FillPlaceholder() if record.measure:
+            split.fill_placeholder(locked, files[record.model], record.measure)
+        case do.Unmask():
+            placeholders.unmask(locked, change)
         case do.RemoveSecondModel():
             split.remove_second_model(locked, change, triton, action.model)
         case do.CopyOnnx():
@@ -62,11 +66,13 @@ def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: 
     record, name, timeout = locked.saved(change.record), action.model, change.settings.timeout
     match action:
         case do.RemovePrivateCopy():
-            triton.unload(record.applied.private_copy, timeout)
+            placeholders.unload_own(locked, triton, change, record.applied.private_copy, record.model)
             locked.put(record.with_applied(private_copy=""))
+        case do.LeavePlaceholder():
+            split.leave_placeholder(locked, change, triton, name)
         case do.CompareEngines():
             with _undoable(locked, record):
-                copies.require_same_engine(locked, triton, change, name, change.settings.max_request_bytes)
+                copies.require_same_engine(locked, triton, change, name, action.optional)
         case do.Hold():
             locked.audit(record.model, f"hold {name}", "loading its ensemble would otherwise deploy it from disk")
             with _undoable(locked, record):
@@ -81,6 +87,8 @@ def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: 
             locked.audit(record.model, f"load {name}", _why(record))
             if name in change.seen.served:  # An override outlives a load, unless the folder has changed.
                 configs.touch_versions(change.seen.files[name])
+            elif record.measure and name == record.measure.second_name:
+                placeholders.hold_place(locked, triton, change, name, record.model, change.protected_versions)
             with _undoable(locked, record, action.optional):
                 triton.load(name)
         case do.Unload():

@@ -5,8 +5,8 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +15,23 @@ from google.protobuf import text_format
 from validator.catalog.engine_files import engine_files
 from validator.errors import Refused, Rejected
 from validator.modelconfig import ModelConfig
-from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER, second_name
+from validator.modelconfig.placeholder import placeholder
+from validator.modelconfig.splitting import (
+    SPLITTER_FILE,
+    SPLITTER_FOLDER,
+    engine_behind,
+    foreseen_versions,
+    second_name,
+)
 from validator.modelconfig.traits import is_onnx
-from validator.quarantine.effects.configs import touch_versions
+from validator.quarantine.effects.configs import as_a_new_version, noticed
+from validator.quarantine.effects.placeholders import unload_own
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.change import Change, Engines, hashes_of
 from validator.quarantine.rules.measures import capped_engine, filled_in
 from validator.quarantine.rules.observed import ConfigFile
-from validator.quarantine.rules.split import require_splittable
-from validator.quarantine.state.journal import explained
+from validator.quarantine.rules.split import may_poll, require_splittable
+from validator.quarantine.state.journal import explained, put_file
 from validator.quarantine.state.record import Measure
 from validator.quarantine.state.store import LockedState
 from validator.system import files as disk
@@ -36,7 +44,8 @@ _QUIET_SECONDS = 1.0
 def split_for(change: Change, config: ModelConfig, measure: Measure, limit: int) -> Measure:
     served = change.served.config if change.served else None
     coming, copied = _listed(change.seen.engines), _listed({**change.seen.engines, **change.engines})
-    measure = replace(measure, engines=coming, filled_in=filled_in(config, served, limit))
+    pinned = not foreseen_versions(list(change.seen.engines))
+    measure = replace(measure, engines=coming, pinned=pinned, filled_in=filled_in(config, served, limit))
     measure = replace(measure, second_name=second_name(change.model, capped_engine(config, measure), copied))
     file = require_splittable(Change(change.record.with_applied(measure=measure), change.seen, change.settings))
     if not hashes_of(change.seen.engines):
@@ -58,16 +67,43 @@ def add_second_model(locked: LockedState, change: Change, file: ConfigFile, meas
             # A plain file of that name keeps Python from leaving a folder that only Triton's user could remove.
             (place / "__pycache__").touch()
             disk.write_whole(place / SPLITTER_FILE, splitter.read_bytes())
+        for number in () if measure.pinned else foreseen_versions([*measure.hashes]):
+            with suppress(FileExistsError):
+                (place.parent / str(number)).symlink_to(place.name)
         if not folder.exists():
             _copy_engine(file, change.protected_versions, staging)
-            config = text_format.MessageToString(capped_engine(file.source.original, measure))
-            (staging / "config.pbtxt").write_text(config, "utf-8")
+            config = _placeholder(change, folder.name) or capped_engine(file.source.original, measure)
+            (staging / "config.pbtxt").write_text(text_format.MessageToString(config), "utf-8")
             disk.sync_tree(file.folder / SPLITTER_FOLDER)
             disk.move_folder(staging, folder)
     except OSError as error:
         shutil.rmtree(staging, ignore_errors=True)
         raise Rejected(f"the engine cannot be copied to {folder}: {error.strerror or error}") from None
     locked.audit(record.model, f"copy the engine to {folder}", record.desired.reason)
+
+
+def fill_placeholder(locked: LockedState, file: ConfigFile, measure: Measure) -> None:
+    _configure(locked, file.folder.parent / measure.second_name, capped_engine(file.source.original, measure))
+
+
+def leave_placeholder(locked: LockedState, change: Change, triton: TritonControl, name: str) -> None:
+    _await_quiet(triton, name, change.settings.timeout)
+    if change.file and (config := _placeholder(change, name)):
+        _configure(locked, change.file.folder.parent / name, config)
+
+
+def _placeholder(change: Change, name: str) -> ModelConfig | None:
+    """None if a splitter already sends its requests there, since they would go round in a circle."""
+    if not (may_poll(change) and change.served and change.file):
+        return None
+    configs = change.served.config, change.file.source.current
+    return None if name in map(engine_behind, configs) else placeholder(change.served.config)
+
+
+def _configure(locked: LockedState, folder: Path, config: ModelConfig) -> None:
+    if folder.is_dir():
+        with noticed(folder, [path := folder / "config.pbtxt"]):
+            put_file(locked, path, text_format.MessageToString(config).encode(), folder.parent)
 
 
 def remove_second_model(locked: LockedState, change: Change, triton: TritonControl | None, name: str) -> None:
@@ -79,7 +115,7 @@ def remove_second_model(locked: LockedState, change: Change, triton: TritonContr
     for folder in (Path(each) for each in record.applied.second_folders if each not in kept):
         home = folder.parent / record.model
         staging = Path(record.applied.parked.get(str(home), home)) / _STAGING
-        with explained(folder), _as_a_new_version(change.file):
+        with explained(folder), as_a_new_version(change.file):
             if folder.exists() and staging.parent.parent.is_dir():
                 shutil.rmtree(staging, ignore_errors=True)
                 staging.parent.mkdir(exist_ok=True)
@@ -87,19 +123,9 @@ def remove_second_model(locked: LockedState, change: Change, triton: TritonContr
             for doomed in filter(Path.exists, (folder, staging if kept else staging.parent)):
                 shutil.rmtree(doomed)
     if triton and triton.explicit:
-        triton.unload(name, change.settings.timeout)
+        unload_own(locked, triton, change, name, record.model)
     locked.audit(record.model, f"remove {name}", "no splitter uses it")
     locked.put(record.with_applied(second_folders=kept))
-
-
-@contextmanager
-def _as_a_new_version(file: ConfigFile | None) -> Iterator[None]:
-    """Triton answers a folder that has merely lost an entry with an update in place."""
-    if file:
-        touch_versions(file)
-    yield
-    if file:
-        touch_versions(file)
 
 
 def _listed(engines: Engines) -> tuple[str, ...]:

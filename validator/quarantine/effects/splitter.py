@@ -75,7 +75,10 @@ class TritonPythonModel:
         parameters = json.loads(arguments["model_config"])["parameters"]
         self._engine = parameters["triton_validator_engine"]["string_value"]
         self._limit = int(parameters["triton_validator_limit"]["string_value"])
-        self._version = arguments["model_version"]
+        own = arguments["model_version"]
+        copied = parameters.get("triton_validator_versions", {}).get("string_value", own).split()
+        # A version that came after the copy has not been checked, and failing to load would stop Triton.
+        self._version = own if own in copied else copied[-1]
         self._in_memory = pb.PreferredMemory(pb.TRITONSERVER_MEMORY_CPU, 0)
         self._has_engine = False
         self._rehearse()

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from validator.errors import Refused, Rejected, TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
-from validator.modelconfig.ensembles import members_of
 from validator.modelconfig.marks import is_marked, with_nonce
 from validator.quarantine.rules.loads import rebuilds_the_model
 from validator.quarantine.rules.observed import Served
+from validator.quarantine.rules.text import plain
 from validator.settings import Settings
 from validator.system.waiting import wait_for
 from validator.triton.server import TritonServer
@@ -21,17 +21,18 @@ class TritonControl:
     """Made afresh for each change, since Triton may restart in another mode."""
 
     def __init__(self, server: TritonServer, settings: Settings | None = None) -> None:
-        self.server = server
-        self._told = settings.control_mode if settings and settings.dry_run else "auto"
+        self.server, self._settings = server, settings
 
     @cached_property
     def explicit(self) -> bool:
-        return self.server.is_explicit(self._told)
+        """Only a load call can tell, and a dry run makes none."""
+        settings = self._settings
+        return settings.control_mode == "explicit" if settings and settings.dry_run else self.server.is_explicit()
 
-    def config(self, name: str) -> ModelConfig | None:
-        """None if it is not served. The index cannot say: it hides a served model whose folder is gone."""
+    def config(self, name: str, version: str = "", timeout: float | None = None) -> ModelConfig | None:
+        """None if it is not served."""
         try:
-            return self.server.config(name)
+            return self.server.config(name, version, timeout)
         except TritonUnreachable:
             raise
         except TritonError as error:
@@ -39,16 +40,13 @@ class TritonControl:
                 raise
             return None
 
-    def served(self, model: str) -> dict[str, Served]:
-        """All that the index lists and, even if it hides them, `model` and every ensemble's members."""
-        versions: dict[str, list[str]] = {model: []}
+    def served(self) -> dict[str, Served]:
+        versions: dict[str, set[str]] = {}
         for entry in self.server.index():
             if entry.ready:
-                versions.setdefault(entry.name, []).append(entry.version)
+                versions.setdefault(entry.name, set()).update(() if entry.hidden else [entry.version])
         configs = {name: config for name in sorted(versions) if (config := self.config(name))}
-        hidden = {member for config in configs.values() for member in members_of(config)} - set(versions)
-        configs |= {name: config for name in sorted(hidden) if (config := self.config(name))}
-        return {name: Served(configs[name], tuple(sorted(set(versions.get(name, ())), key=int))) for name in configs}
+        return {name: Served(plain(config), tuple(sorted(versions[name], key=int))) for name, config in configs.items()}
 
     def load_failure(self, name: str) -> str:
         entries = [entry for entry in self.server.index() if entry.name == name and entry.state == "UNAVAILABLE"]

@@ -30,7 +30,7 @@ def vetted(change: Change, triton: TritonControl | None, was_probed: bool = Fals
         where = " and is not served" if triton else ""
         raise Refused(f"{record.model} is in no repository given with --repository{where}")
     config, measure = own.source.original, record.measure
-    if config.HasField("ensemble_scheduling"):
+    if config.HasField("ensemble_scheduling") and not record.is_only_cache:
         raise Refused(
             f"{record.model} is an ensemble; quarantine the faulty member, and the ensemble is lowered with it. "
             "If `check` blames the pipeline itself, mend its steps or its config"
@@ -78,7 +78,8 @@ def _with_profiles(
                 return replace(measure, dropped_profiles=in_force.dropped_profiles)
             is_tried = False
         elif change.model in change.lagging:
-            is_tried = triton.explicit and profiles_of(change.origins[change.model].config) == profiles_of(config)
+            same_profiles = profiles_of(change.origins[change.model].config) == profiles_of(config)
+            is_tried = change.seen.mode == "explicit" and same_profiles
         else:
             is_tried = profiles_of(served) == profiles_of(with_measure(config, measure))
         if is_tried or not several:

@@ -30,12 +30,20 @@ class RemovePrivateCopy(Action):
     """One that a crash left loaded."""
 
 
+class Unmask(Action):
+    """A folder that a crash left masked."""
+
+
 class RestoreFolders(_Changing):
     """Move back what an unload moved out."""
 
 
+@dataclass(frozen=True)
 class Settle(Action):
     """Wait a moment: a deploy tool may be halfway through a file, and replacing it then would lose the rest."""
+
+    changed_at: tuple[float, ...] = field(default=(), compare=False)
+    """Of the files before the wait. Their clock need not be ours, so they are compared only with themselves."""
 
 
 class Vet(Action):
@@ -63,6 +71,20 @@ class AddSecondModel(_Changing):
     """The capped engine, and the splitter that calls it."""
 
 
+@dataclass(frozen=True)
+class FillPlaceholder(Action):
+    """Under polling, give the second model its engine."""
+
+    was_loaded: bool = field(default=False, compare=False)
+
+    def intent(self, record: Quarantine, now: float) -> Quarantine:
+        return record.with_applied(changed_at=now) if self.was_loaded else record
+
+
+class LeavePlaceholder(_Changing):
+    """Under polling, take the second model's engine out of service before its folder goes."""
+
+
 class Resplit(Action):
     """The model has other versions now, beside the one that is quarantined."""
 
@@ -71,8 +93,12 @@ class RemoveSecondModel(Action):
     """From the repository and from Triton."""
 
 
+@dataclass(frozen=True)
 class CompareEngines(Action):
     """Make sure that the engine which a load would bring is the one being served."""
+
+    optional: bool = field(default=False, compare=False)
+    """Only a file's date casts doubt, so the load goes ahead where they cannot be compared."""
 
 
 class Touch(Action):
@@ -88,6 +114,10 @@ class Override(_Changing):
     config: ModelConfig = field(compare=False)
     optional: bool = field(default=False, compare=False)
     """Its failure is no failure of the quarantine."""
+    newest_file: float = field(default=0.0, compare=False)
+
+    def intent(self, record: Quarantine, now: float) -> Quarantine:
+        return record.with_applied(changed_at=now, newest_file=self.newest_file)
 
 
 class Hold(Override):
@@ -151,9 +181,12 @@ class Done:
     status: Status
     requeue_after: float | None = None
     """Seconds after which time alone may have changed the answer."""
+    by_override: bool = False
 
     def applied_to(self, record: Quarantine) -> Quarantine:
         record = record.with_status(**vars(self.status))
         if self.status.on_trial:
             return record.with_applied(trying=False)
-        return record.with_applied(trying=False, earlier=None) if self.status.effect == "served" else record
+        if self.status.effect != "served":
+            return record
+        return record.with_applied(trying=False, earlier=None, by_override=self.by_override)

@@ -16,7 +16,7 @@ from validator.quarantine.rules.observed import ConfigFile, Observed
 from validator.quarantine.rules.origin import Origin, origin_of
 from validator.quarantine.rules.plan import Plan, Source, Step, make_plan, orphaned_ensembles
 from validator.quarantine.rules.text import with_our_edit
-from validator.quarantine.state.patch import patch_of, unified_diff
+from validator.quarantine.state.patch import patch_of, unified_diff, upstream_patch
 from validator.quarantine.state.record import Edit, Quarantine, as_text
 from validator.settings import Settings
 
@@ -99,16 +99,16 @@ class Change:
         if step.model not in self.seen.served:
             return False
         served, target, record = self.seen.served[step.model].config, step.target, self.record
-        lifted = step.model == self.model and record.measure is None
+        lifted = step.model == self.model and record.action in (None, "uncache")
+        former = (record.is_only_cache and record.applied.earlier) or record.desired.wanted
         if target.max_batch_size:
             limit_lags = served.max_batch_size != target.max_batch_size
         else:  # All that we know of a value left to Triton is that ours must be gone.
-            ours = record.desired.wanted.limit
-            limit_lags = lifted and 0 < served.max_batch_size == ours < record.applied.original_limit
+            limit_lags = lifted and 0 < served.max_batch_size == former.limit < record.applied.original_limit
         if target.platform or target.backend:
             backend_lags = uses_tensorrt(served) != uses_tensorrt(target)
         else:
-            backend_lags = lifted and record.desired.wanted.action == "fallback" and not uses_tensorrt(served)
+            backend_lags = lifted and former.action == "fallback" and not uses_tensorrt(served)
         backend_lags |= engine_behind(served) != engine_behind(target)
         return limit_lags or backend_lags or served.response_cache.enable != target.response_cache.enable
 
@@ -144,14 +144,21 @@ class Change:
         return bool(self.record.desired.engines and self.served and is_ensemble(self.served.config))
 
     def patches(self) -> dict[str, str]:
-        """By path, from the files as they are."""
-        edits = (replace(self.edits[name], original=as_text(self.seen.files[name].content)) for name in self.writes)
-        return {} if self._spares_successor else {edit.path: patch_of([edit]) for edit in edits}
+        """For the user to deploy, by path."""
+        measure = self.record.measure
+        left_out = self.model if measure and measure.adds_files else None
+        return {edit.path: upstream_patch(edit) for name, edit in self._unwritten.items() if name != left_out}
 
     def diff(self) -> str:
         if self.by_override or not self.edits:
             return "".join(served_diff(step) for step in self.in_triton.steps if self.lags(step))
-        return "".join(self.patches().values())
+        return "".join(map(patch_of, self._unwritten.values()))
+
+    @property
+    def _unwritten(self) -> dict[str, Edit]:
+        """From the files as they are."""
+        names = () if self._spares_successor else self.writes
+        return {name: replace(self.edits[name], original=as_text(self.seen.files[name].content)) for name in names}
 
     @property
     def unseen_ensemble(self) -> str:
@@ -168,9 +175,13 @@ class Change:
 
     def _edit(self, file: ConfigFile, step: Step) -> Edit:
         if step.ours and step.target == file.source.current:
-            return file.edit(file.content)
+            known = file.recorded
+            deployed = bool(known and (known.deployed or known.written != as_text(file.content)))
+            return replace(file.edit(file.content), deployed=deployed)
         was, served_at = file.source.original.max_batch_size, self.record.applied.original_limit
-        if step.model != self.model:
+        if self.record.is_only_cache and step.target.max_batch_size == was:
+            comment = "response_cache was on. It may hold the answers of a faulty engine."
+        elif step.model != self.model:
             comment = f"max_batch_size was {was}. This ensemble holds a quarantined model."
         else:
             limit = was or (f"not set ({served_at} as served)" if served_at else "not set")

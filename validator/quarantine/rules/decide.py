@@ -7,7 +7,7 @@ from validator.quarantine.rules import actions as do
 from validator.quarantine.rules.actions import SOON, Action, Done
 from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.loads import Loads
-from validator.quarantine.rules.measures import COPY_NAME, fingerprint
+from validator.quarantine.rules.measures import fingerprint
 from validator.quarantine.rules.progress import awaiting_triton, on_trial, outcome, pending
 from validator.quarantine.rules.split import (
     awaiting_release,
@@ -16,10 +16,10 @@ from validator.quarantine.rules.split import (
     retiring_engines,
     serving_the_engine,
 )
-from validator.quarantine.state.record import Status
+from validator.quarantine.state.record import COPY_NAME, Status
 
 QUIET_SECONDS = 0.3
-"""A file that changed this recently may still be being written."""
+"""A file that stays the same for this long is no longer being written."""
 
 
 def next_action(change: Change, done: Collection[Action], now: float) -> Action | Done:
@@ -34,12 +34,14 @@ def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Act
     """In order. Nothing after a `Done` or a `Reject` is reached."""
     record, model, applied = change.record, change.model, change.record.applied
     loads, unloads = Loads(change, done), record.action == "unload"
+    if applied.masks:
+        yield do.Unmask(model)
     if applied.private_copy and change.seen.mode != "offline":
         yield do.RemovePrivateCopy(model)
     if applied.parked and not unloads:
         yield do.RestoreFolders(model)
     if record.measure:
-        yield from _deployment(change, now)
+        yield from _deployment(change, done, now)
         yield from _preparation(change, loads, now)
     if change.may_load and not unloads:
         yield from loads.overrides()
@@ -59,12 +61,12 @@ def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Act
     yield from outcome(change, now)
 
 
-def _deployment(change: Change, now: float) -> Iterator[Action | Done]:
+def _deployment(change: Change, done: Collection[Action], now: float) -> Iterator[Action | Done]:
     """Leave alone what may be the start of a fix."""
     record, measure = change.record, change.record.measure
     for file in change.reverted:
-        fresh = abs(now - file.changed_at) < QUIET_SECONDS
-        yield from [do.Settle(change.model)] * fresh
+        yield do.Settle(change.model, tuple(each.changed_at for each in change.reverted))
+        fresh = not any(isinstance(step, do.Settle) and file.changed_at in step.changed_at for step in done)
         if fresh or (not file.content and file.recorded and file.recorded.original):
             detail = f"{file.path} is empty, missing or still changing; waiting for its deployment to end."
             yield pending(change, detail, 2 if fresh else None)
@@ -79,7 +81,7 @@ def _deployment(change: Change, now: float) -> Iterator[Action | Done]:
     else:
         lifted = bool(change.served) if record.action == "unload" else change.is_outstanding
         is_new = lifted and change.seen.may_be_new and not record.applied.trying
-    if is_new:
+    if is_new and not record.is_only_cache:
         yield on_trial(change)
 
 
@@ -109,6 +111,8 @@ def _is_undone(change: Change, loads: Loads) -> bool:
         return was_served and bool(change.file if record.applied.parked else change.served)
     if change.by_override:
         return was_served and (change.model in change.lagging or bool(loads.revivals()))
+    if record.is_only_cache and record.applied.trying:  # The files came with the new engine.
+        return False
     if change.reverted:
         return not all(map(is_amended, change.reverted))
     return record.action == "split" and was_served and not change.seen.has_split_files
@@ -142,7 +146,7 @@ def _unloading(change: Change, now: float) -> Iterator[Action | Done]:
             yield do.Reject(model, f"{problem}; {advice}")
         yield do.MoveFolders(model)
     if mode != "offline" and not change.served:
-        yield Done(Status("served", "", record.status.ensembles))
+        yield Done(Status("served", "", record.status.ensembles), by_override=mode == "explicit")
     if not record.applied.parked:
         yield pending(change, f"Move {model} and its ensembles out of the repository.")
     yield from awaiting_triton(change, "The model's folder is out of the repository.", now)

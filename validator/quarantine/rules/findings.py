@@ -30,6 +30,10 @@ def finding_about(findings: Iterable[Finding], result: ModelResult) -> Finding |
     return next(filter(is_about, findings), None)
 
 
+def faults_in(findings: Iterable[Finding]) -> list[ModelResult]:
+    return [fault for finding in findings for fault in (finding.result, finding.beneath) if fault]
+
+
 def sizes_seen_wrong(results: Iterable[ModelResult]) -> set[int]:
     sizes: set[int] = set()
     for result in results:
@@ -73,7 +77,7 @@ def weighed(known: Finding | None, sighting: Finding, reloaded: bool) -> Finding
     if not _answers(fresh, known.result):
         return replace(known, acquittals=0)
     overturned = replace(known, result=known.beneath, beneath=None, acquittals=0) if known.beneath else None
-    if reloaded and not (known.result.engine_sha256 and fresh.engine_sha256):
+    if reloaded and (known.hash_in_doubt or not (known.result.engine_sha256 and fresh.engine_sha256)):
         return None if known.beneath and _answers(fresh, known.beneath) else overturned
     repeated = fresh.seed == known.result.seed and not untried(fresh, sizes_seen_wrong([known.result]))
     if not (repeated and may_be_acquitted(known, sighting.judged_by)):
@@ -87,6 +91,7 @@ def standing(known: Finding | None, fresh: ModelResult) -> ModelResult:
         return fresh
     stored = known.result
     if (fresh.verdict, fresh.safe_batch_size) == (stored.verdict, stored.safe_batch_size) and not stored.gross_errors:
+        fresh = fresh if stored.unproven else fresh.proven()
         return replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional)
     if stored.reference is None and fresh.verdict is Verdict.HEALTHY:  # One may have come since the fault was found.
         stored = replace(stored, reference=fresh.reference)
@@ -122,7 +127,7 @@ def _after_check_under_cap(known: ModelResult, fresh: ModelResult) -> ModelResul
         known = replace(known.remarking(f"Batch {doubted} has since come into doubt"), safe_batch_size=doubted - 1)
     if known.provisional and fresh.sizes_confirmed and not fresh.errored and (fresh.max_batch_size or 0) <= safe:
         known = replace(known, provisional=False, reason=known.reason.replace(NEVER_ALONE, ""))
-    return known
+    return known.proven() if fresh.verdict is Verdict.HEALTHY and had_reference(fresh) else known
 
 
 def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[ModelResult, ModelResult | None]:
@@ -131,10 +136,10 @@ def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[M
     if fresh.verdict is Verdict.WRONG:
         if was_wrong:
             return _merged(known.result, fresh), known.beneath
-        return fresh, None if known.result.provisional else known.result
+        return fresh, None if known.result.provisional or known.result.unproven else known.result
     if not was_wrong:
         return _merged(known.result, fresh), None
-    if fresh.provisional and same_settings:  # It is the question that the verdict `wrong` has answered.
+    if fresh.unproven or (fresh.provisional and same_settings):  # The verdict `wrong` has answered that question.
         return known.result, known.beneath
     in_batches = _merged(known.beneath or replace(fresh, gross_errors=()), fresh)
     right_alone = fresh.verdict.faulty and (fresh.reference or not known.result.reference)
@@ -149,6 +154,7 @@ def _merged(known: ModelResult, fresh: ModelResult) -> ModelResult:
     gross = sorted(size for size, count in counts.items() for _ in range(min(count, _GROSS_ERRORS)))
     sizes = sorted(sizes_seen_wrong([known, fresh]))
     provisional = worst.provisional and not (both_divergent and known.provisional != fresh.provisional)
+    worst = worst.proven() if both_divergent and not (known.unproven and fresh.unproven) else worst
     return _added_up(replace(worst, sizes_wrong=tuple(sizes), gross_errors=tuple(gross), provisional=provisional))
 
 
@@ -175,4 +181,5 @@ def _substance(result: ModelResult | None) -> object:
     if result is None:
         return None
     sizes = sizes_seen_wrong([result])
-    return result.verdict, result.safe_batch_size, sizes, result.gross_errors, result.engine_sha256, result.provisional
+    doubts = result.provisional, result.unproven
+    return result.verdict, result.safe_batch_size, sizes, result.gross_errors, result.engine_sha256, doubts

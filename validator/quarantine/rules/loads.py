@@ -7,18 +7,16 @@ written, a load from disk takes the override's place, provided that the disk hol
 import copy
 from collections.abc import Collection, Iterator
 
+from validator.catalog.engine_files import ONE_DEPLOYMENT_SECONDS
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.completion import could_come_from
 from validator.modelconfig.ensembles import members_of, with_members
 from validator.modelconfig.marks import is_marked, marked, unmarked
-from validator.modelconfig.traits import uses_tensorrt
+from validator.modelconfig.traits import is_ensemble, is_plan, uses_tensorrt
 from validator.quarantine.rules.actions import Action, CompareEngines, Done, Hold, Load, Override, Rearm, Touch
 from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.plan import Step
 from validator.quarantine.rules.progress import engine_would_change, pending
-
-_ONE_DEPLOYMENT_SECONDS = 0.05
-"""A config no newer than this, against its versions, arrived with them: no load came in between."""
 
 
 def rebuilds_the_model(served: ModelConfig | None, config: ModelConfig | None) -> bool:
@@ -29,7 +27,9 @@ def rebuilds_the_model(served: ModelConfig | None, config: ModelConfig | None) -
     """
     if served is None or served.HasField("ensemble_scheduling") or is_marked(served):
         return True
-    return config is not None and (is_marked(config) or config.max_batch_size not in (0, served.max_batch_size))
+    if config is None:
+        return False
+    return is_marked(config) or is_ensemble(config) or config.max_batch_size not in (0, served.max_batch_size)
 
 
 class Loads:
@@ -45,9 +45,10 @@ class Loads:
         change = self._change
         due = [*self.revivals(), *filter(self._is_due, change.in_triton.steps)]
         yield from self._keep_engines(with_members([step.model for step in due], self._members))
+        newest = max((file.changed_at for file in self._files.values()), default=0.0)
         for step in due:
             yield from self._shield_members(step.model)
-            yield Override(step.model, self._override(step), optional=step.model not in self._served)
+            yield Override(step.model, self._override(step), step.model not in self._served, newest)
             if change.lags(step):
                 yield pending(change, f"Triton took our load of {step.model}, and serves something else.", 60)
 
@@ -81,7 +82,8 @@ class Loads:
         seen_served = (name for name in change.on_disk.ensembles if name in record.status.ensembles)
         lost = [name for name in seen_served if name not in self._served and name in change.writes]
         # A file that we cannot write always lacks our edit, so only its time shows a deployment.
-        redeployed = any(self._files[name].changed_at > record.applied.changed_at for name in lost)
+        since = record.applied.newest_file or record.applied.changed_at
+        redeployed = any(self._files[name].changed_at > since for name in lost)
         begun = any(isinstance(action, Override) and action.optional for action in self._done)
         return list(filter(None, map(change.on_disk.step, lost))) if redeployed or begun or not change.obstacle else []
 
@@ -113,9 +115,16 @@ class Loads:
             else:
                 moved_on = name == change.model and change.seen.doubted and change.record.held
                 doubted = change.origins[name].is_foreign or moved_on
-                yield from [CompareEngines(name)] * (doubted and uses_tensorrt(served.config))
+                if (doubted and uses_tensorrt(served.config)) or self._may_be_replaced(name):
+                    yield CompareEngines(name, optional=not doubted)
                 continue
             yield engine_would_change(change, why)
+
+    def _may_be_replaced(self, name: str) -> bool:
+        served, file = self._served[name], self._files.get(name)
+        is_late = bool(file and file.late_versions.intersection(served.versions))
+        is_unseen = name not in self._change.seen.seen_loading
+        return is_late and is_unseen and is_plan(served.config) and self._change.record.held
 
     def _shield_members(self, ensemble: str) -> Iterator[Action]:
         """Loading an ensemble also loads each member whose folder has changed."""
@@ -126,7 +135,7 @@ class Loads:
             served, file = self._served[name].config, self._files.get(name)
             differs = self._differs_from_disk(name)
             edited = (
-                file and uses_tensorrt(served) and file.changed_at > file.versions_changed_at + _ONE_DEPLOYMENT_SECONDS
+                file and uses_tensorrt(served) and file.changed_at > file.versions_changed_at + ONE_DEPLOYMENT_SECONDS
             )
             if differs or (edited and not self._may_touch(name)):
                 ours = bool(change.record.measure) or any(other.measure for other in change.seen.others)

@@ -13,8 +13,6 @@ from validator.modelconfig.splitting import behind_splitter, splitter_config
 from validator.modelconfig.traits import is_onnx, is_plan
 from validator.quarantine.state.record import LIMITING, Measure
 
-COPY_NAME = "triton-validator-fallback.onnx"
-"""For an ONNX source that does not lie beside the plan."""
 _MOST_TRIALS = 32
 
 
@@ -22,9 +20,10 @@ def with_measure(config: ModelConfig, measure: Measure) -> ModelConfig:
     if measure.action == "fallback":
         return without_cache(_from_onnx(_completed(config, measure.filled_in), measure.onnx_name))
     if measure.action == "split":
-        return splitter_config(
-            _completed(config, measure.filled_in), measure.second_name, measure.limit, [*measure.hashes]
-        )
+        completed = _completed(config, measure.filled_in)
+        return splitter_config(completed, measure.second_name, measure.limit, [*measure.hashes], measure.pinned)
+    if measure.action == "uncache":
+        return without_cache(config)
     return _capped(config, measure) if measure.limit else config
 
 

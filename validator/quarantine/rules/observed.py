@@ -27,6 +27,8 @@ class ConfigFile:
     changed_at: float = 0.0
     versions_changed_at: float = 0.0
     """When the least recently changed of those folders last changed."""
+    late_versions: frozenset[str] = frozenset()
+    """Those whose plan changed after the config."""
     touchable: bool = True
     """Whether we may set the times of those folders."""
     unwritable: str = ""
@@ -43,7 +45,7 @@ class ConfigFile:
 class Served:
     config: ModelConfig
     versions: tuple[str, ...]
-    """Empty for a model that the index hides: one that was loaded with files, or whose folder is gone."""
+    """Empty for a model with no folder: one that was loaded with files, or whose folder is gone."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,22 @@ class Observed:
     """For each version of the model that a load would bring, the hash of its engine."""
     served_engines: Mapping[str, str | None] = field(default_factory=dict)
     """For each served version, the hash of the file on disk that its config names."""
+    plans: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each version of `engines`, the different files among which Triton chooses by its GPU."""
     with_onnx: frozenset[str] = frozenset()
     """The versions that have the file that a fallback names."""
     has_split_files: bool = False
     second_failure: str = ""
     """Why Triton could not load the engine behind a splitter."""
     loading: frozenset[str] = frozenset()
+    placeholders: frozenset[str] = frozenset()
+    """Models of ours that Triton serves as one. They are not in `served`."""
+    placeholders_on_disk: frozenset[str] = frozenset()
     others: tuple[Quarantine, ...] = ()
     replaced: frozenset[str] = frozenset()
     """Models whose engine in memory is known not to be the one on disk."""
+    seen_loading: frozenset[str] = frozenset()
+    """Models whose load was watched. Any other may have had its plan replaced since."""
     doubted: bool = False
     """The model was found faulty with an engine that is no longer on disk."""
     may_be_new: bool = False

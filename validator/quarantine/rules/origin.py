@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from validator.modelconfig import ModelConfig, parse_config
+from validator.modelconfig import ModelConfig
 from validator.modelconfig.completion import could_come_from
 from validator.modelconfig.limits import with_limit, without_cache
 from validator.modelconfig.marks import is_marked, under_mark
@@ -12,6 +12,7 @@ from validator.modelconfig.splitting import engine_behind
 from validator.modelconfig.traits import is_onnx, uses_tensorrt
 from validator.quarantine.rules.measures import with_measure
 from validator.quarantine.rules.observed import ConfigFile
+from validator.quarantine.rules.text import parse_plain
 from validator.quarantine.state.record import Measure, Quarantine, as_bytes
 
 
@@ -38,9 +39,7 @@ def origin_of(served: ModelConfig, file: ConfigFile | None, measures: Sequence[M
     if any(could_come_from(served, config) for config in (file.source.current, original, *edited)):
         return Origin(original)
     if file.recorded:
-        before, written = (
-            parse_config(as_bytes(text) or b"") for text in (file.recorded.original, file.recorded.written)
-        )
+        before, written = (parse_plain(as_bytes(text)) for text in (file.recorded.original, file.recorded.written))
         if could_come_from(served, written) or could_come_from(served, before):
             return Origin(before)
     if not (is_ensemble or served.name == record.model) or (record.applied.trying and not record.applied.earlier):

@@ -55,11 +55,12 @@ def make_plan(
 ) -> Plan:
     """`sources` holds the model, the ensembles and their members. `others` are the other quarantined models."""
     members = {name: members_of(source.current) for name, source in sources.items()}
-    own, above = None, []
+    own, above, uncached = None, [], measure.stale_models if measure else []
     if source := sources.get(model):
-        own = Step(model, source, with_measure(source.original, measure) if measure else source.original, bool(measure))
+        applied = None if uncached and model not in uncached else measure
+        own = Step(model, source, with_measure(source.original, applied) if applied else source.original, bool(applied))
         above = ensembles_above(model, members)
-    affected = {name for other in others for name in ensembles_above(other, members)}
+    affected = {*uncached, *(name for other in others for name in ensembles_above(other, members))}
     changes_config = measure is not None and (measure.limit > 0 or measure.action == "fallback")
     targets = {name: source.current for name, source in sources.items()} | ({model: own.target} if own else {})
     planned, steps = [*above, *sorted(set(orphans).intersection(sources))], []
@@ -99,11 +100,10 @@ def _notes(own: Step, above: list[Step], measure: Measure | None) -> tuple[str, 
     for step in reversed(above):
         was, now = step.source.original.max_batch_size, step.target.max_batch_size
         if now < was:
-            verb = (
-                "is lowered" if measure and measure.action != "split" else "stays lowered, for another of its members,"
-            )
+            is_ours = measure and measure.action not in ("split", "uncache")
+            verb = "is lowered" if is_ours else "stays lowered, for another of its members,"
             notes.append(f"The ensemble {step.model} {verb} from {was} to {now}.")
-        elif not was and measure and limit == measure.limit:
+        elif not was and measure and limit == measure.limit > 0:
             notes.append(f"The ensemble {step.model} has max_batch_size 0: its requests above {limit} will fail.")
     if measure and measure.action == "cap":
         notes.append(
@@ -114,8 +114,7 @@ def _notes(own: Step, above: list[Step], measure: Measure | None) -> tuple[str, 
     if measure and measure.action == "split":
         notes.append(
             f"Clients keep their limit of {limit}: a Python model cuts their requests to {measure.limit} for a copy of "
-            f"the engine, {measure.second_name}. That needs room in /dev/shm for the tensors under way. Under "
-            "--strict-readiness, Triton is not ready while the copy loads."
+            f"the engine, {measure.second_name}. That needs room in /dev/shm for the tensors under way."
         )
     if measure and measure.action == "unload":
         notes.append(f"Every request will fail, also to {', '.join([*(s.model for s in above), 'any BLS caller'])}.")

@@ -21,9 +21,12 @@ def desired(
     standing: Sequence[ModelResult],
     settings: ModelSettings,
     was_faulty: bool,
+    faults: Sequence[ModelResult],
 ) -> Measure | Literal["keep", "release", "undo", "drop"]:
     """`standing` has a verdict for every served version. `was_faulty` says that one was known before this check."""
-    proven = all(is_proof(record, result) for result in standing) and ran_at_full_size(record, standing)
+    if record and record.is_only_cache:
+        return measure_for(standing, settings) or "release"
+    proven = all(is_proof(record, result, faults) for result in standing) and ran_at_full_size(record, standing)
     if record and record.desired.phase == "forced":
         unexcused = [result for result in standing if not _is_excused(record, result)]
         if wanted := measure_for(unexcused, settings):
@@ -85,7 +88,7 @@ def with_one_more(started: Iterable[float], most: int, now: float) -> tuple[floa
 def wanting(record: Quarantine | None, key: Key, wanted: Measure, reason: str, now: float) -> Quarantine:
     if record is None:
         return Quarantine(key, Desired(wanted, reason, now))
-    if not record.held:  # What an unfinished release has left must still be undone.
+    if not record.held or record.is_only_cache:  # What a release has left must still be undone.
         record = replace(record, desired=Desired(wanted, reason, now)).with_applied(reverts=0, original_limit=0)
     if wanted.action == "unload" and record.measure:
         wanted = Measure("unload", record.measure.limit, record.measure.dropped_profiles)  # Loaded again, it is capped.
@@ -96,18 +99,20 @@ def wanting_for(
     record: Quarantine | None, key: Key, wanted: Measure, standing: Sequence[ModelResult], now: float
 ) -> Quarantine:
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
-    asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.reason}", now)
-    is_experiment = wanted.action in LIMITING and (record is None or not record.held or record.desired.provisional)
+    asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.proven().reason}", now)
+    is_experiment = wanted.action in LIMITING and (not (record and record.holds_engine) or record.desired.provisional)
     return blaming(asked.with_desired(provisional=is_experiment), standing)
 
 
-def blaming(record: Quarantine, standing: Sequence[ModelResult], trial_over: bool = False) -> Quarantine:
+def blaming(
+    record: Quarantine, standing: Sequence[ModelResult], trial_over: bool = False, faults: Sequence[ModelResult] = ()
+) -> Quarantine:
     """Extend it to the faulty engines and, once their trial is over, to those that did not pass it."""
     failed_trial = trial_over and record.status.on_trial and ran_at_full_size(record, standing)
-    blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(record, each))]
+    blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(record, each, faults))]
     if blamed and record.status.on_trial and ran_at_full_size(record, standing):
         record = record.with_status(effect="served")  # So that putting it back counts as a revert.
-    if record.desired.provisional and not any(result.provisional for result in standing):
+    if record.desired.provisional and not any(result.provisional or result.unproven for result in standing):
         record = record.with_desired(provisional=False)
     return about(record, (result.engine_sha256 for result in blamed))
 
@@ -126,16 +131,30 @@ def released(record: Quarantine, forced: bool = False) -> Quarantine:
     return attempting(record, None).with_desired(phase="forced" if forced else "released")
 
 
+def without_caches(
+    record: Quarantine, stale: tuple[str, ...], engines: Iterable[str], why: str, now: float
+) -> Quarantine:
+    """A release that leaves those caches off."""
+    if not record.is_only_cache:
+        record = replace(record, desired=Desired(record.desired.wanted, why, now)).with_applied(reverts=0)
+    return record.with_desired(wanted=Measure("uncache", stale=stale), engines=tuple(sorted(engines)))
+
+
 def rolled_back(record: Quarantine, why: str, now: float) -> Quarantine:
     obstacle = f"{why}; so it was rolled back." if record.held else ""
-    back = record.with_applied(measure=record.applied.earlier, earlier=None, trying=False)
+    earlier = None if record.is_only_cache else record.applied.earlier  # That would quarantine a sound engine.
+    back = record.with_applied(measure=earlier, earlier=None, trying=False)
     back = back.with_applied(obstacle=obstacle, retry_at=now + RETRY_SECONDS)
     return back.with_desired(phase="held", proven=()).with_status(effect="pending")
 
 
-def is_proof(record: Quarantine | None, result: ModelResult) -> bool:
-    """Healthy, and seen to run as sent at its limit. Where that may not be sent, above the cap will do."""
-    if record and record.held and misses_merge_fault(result, [record.desired.reason]):
+def is_proof(record: Quarantine | None, result: ModelResult, faults: Sequence[ModelResult]) -> bool:
+    """Healthy, and seen to run as sent at its limit. Where that may not be sent, above the cap will do.
+
+    `faults` are all that are known of the model's engines.
+    """
+    reasons = (fault.reason for fault in faults)
+    if record and record.held and misses_merge_fault(result, [record.desired.reason, *reasons]):
         return False
     needed = result.max_batch_size or 0
     if left_batches_unsent(result) and record and record.measure and record.measure.limit:

@@ -52,7 +52,7 @@ def outcome(change: Change, now: float) -> Iterator[Action | Done]:
         yield Done(Status("not_loaded", "Triton does not serve the model now.", record.status.ensembles))
     if change.lagging:
         yield from awaiting_triton(change, "The files are written.", now)
-    yield Done(_served(change))
+    yield Done(_served(change), by_override=change.by_override and is_marked(change.seen.served[record.model].config))
 
 
 def awaiting_triton(change: Change, done: str, now: float) -> Iterator[Action | Done]:
@@ -98,7 +98,9 @@ def _served(change: Change) -> Status:
 
 
 def _instructions(change: Change) -> str:
-    if not change.file:
+    if not change.file and change.record.is_only_cache:
+        what = "Turn response_cache off"
+    elif not change.file:
         limits = (f"{step.target.max_batch_size} for {step.model}" for step in change.in_triton.steps)
         what = (
             f"Set max_batch_size to {', then '.join(limits)}; drop preferred sizes and CUDA graphs and lower warmup "

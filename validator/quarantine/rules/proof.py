@@ -9,6 +9,16 @@ from validator.results import ModelResult, Verdict
 from validator.results.gaps import misses_merge_fault
 
 
+def require_one_plan(plans: Mapping[str, Sequence[str]]) -> None:
+    """`plans` has the files of each version that differ from each other. A report covers them all with one hash."""
+    for version, names in plans.items():
+        if len(names) > 1:
+            raise Refused(
+                f"version {version} has a plan for each type of GPU ({', '.join(names)}), and the report ran only one. "
+                "Deploy it with its full limit, so that `serve` checks the plan that runs here, or use --force"
+            )
+
+
 def require_proof(
     record: Quarantine,
     faults: Sequence[ModelResult],

@@ -20,12 +20,21 @@ def published(
         standing(finding_about(findings, replace(result, engine_sha256=None) if from_onnx else result), result)
         for result in (with_known_cap(result, record) for result in checked)
     ]
+    if record and record.is_only_cache:
+        return tuple(_beside_cache(record, result) for result in verdicts)
     if record is None or record.measure is None:
         return tuple(verdicts)
     # A sound engine may be capped by hand, for reasons of the operator's own.
     is_new = not record.desired.by_hand or policy.all_new(record, checked)
     succeeds_a_fault = is_new and bool(findings) and not any(result.verdict.faulty for result in verdicts)
     return tuple(_under(record, result, succeeds_a_fault) for result in verdicts)
+
+
+def _beside_cache(record: Quarantine, result: ModelResult) -> ModelResult:
+    """Our probes get past the cache, and clients' requests may not."""
+    if result.verdict is not Verdict.HEALTHY or not (status := status_of(record)).pending:
+        return result
+    return replace(result, verdict=Verdict.INCONCLUSIVE, reason="the engine is right").remarking(status.detail)
 
 
 def _under(record: Quarantine, result: ModelResult, is_new_engine: bool) -> ModelResult:

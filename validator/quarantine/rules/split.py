@@ -13,11 +13,14 @@ from validator.quarantine.rules.actions import (
     Action,
     AddSecondModel,
     Done,
+    FillPlaceholder,
+    LeavePlaceholder,
     Load,
     Reject,
     RemoveSecondModel,
     Resplit,
 )
+from validator.quarantine.rules.backends import require_python
 from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
@@ -43,19 +46,12 @@ def require_splittable(change: Change) -> ConfigFile:
         raise Refused(f"Triton serves it with another config than {change.file.path}; load that one, or use `cap`")
     if not re.fullmatch(r"[\w.-]+", change.model, re.ASCII):
         raise Refused("Triton's Python backend takes only names of ASCII letters, digits, `_`, `.` and `-`. Use `cap`")
-    is_tried = change.seen.mode in ("explicit", "poll") and change.served
-    configs = (served.config for served in change.seen.served.values())
-    in_use = any(config.backend == "python" or config.runtime == "model.py" for config in configs)
-    if not (is_tried or in_use or change.settings.has_python_backend):
-        raise Refused(
-            "a split needs Triton's Python backend, and would stop a Triton that lacks it from starting. No call shows "
-            "whether this one has it; if it does, as NVIDIA's -py3 images do, set `has_python_backend: true`"
-        )
+    require_python(change)
     return change.file
 
 
 def following_deployments(change: Change, split: Measure, now: float) -> Iterator[Action]:
-    """The splitter is pinned to the engines that were copied."""
+    """The splitter serves only the engines that were copied."""
     if _hides_an_engine(change, split) or not hashes_of(change.seen.engines):
         return
     if change.has_successor:
@@ -94,20 +90,31 @@ def serving_the_engine(change: Change, name: str, now: float) -> Iterator[Action
     seen, settings, applied = change.seen, change.settings, change.record.applied
     if not seen.has_split_files:
         yield AddSecondModel(change.model)
+    is_held = name in seen.placeholders
+    if name in seen.placeholders_on_disk:
+        if may_poll(change) and not is_held and now - applied.changed_at < settings.poll_wait:
+            yield pending(change, f"Waiting for Triton's next poll, to load {name}.", SOON)
+        yield FillPlaceholder(name, is_held)
     if name in seen.served or not change.served or seen.mode in ("offline", "none"):
         return
+    polls = seen.mode == "poll" or is_held
     if seen.mode == "explicit":
         yield Load(name)
     if seen.second_failure and applied.trying:
         yield Reject(change.model, f"Triton could not load the capped engine: {seen.second_failure}")
     # Where it is not known to poll, only a load under way shows that it does.
-    patience = settings.poll_wait + settings.load_timeout * (seen.mode == "poll" or name in seen.loading)
+    patience = settings.poll_wait + settings.load_timeout * (polls or name in seen.loading)
     if now - applied.changed_at < patience:
         yield pending(change, f"Waiting for Triton to load the capped engine, as {name}.", SOON)
-    if seen.mode == "poll" and applied.trying:
+    if polls and applied.trying:
         yield Reject(change.model, f"Triton did not load {name} within {patience:.0f} s; its log has the cause")
-    if seen.mode != "auto" or seen.second_failure:
+    if seen.mode != "auto" or polls or seen.second_failure:
         yield pending(change, f"Triton does not serve the capped engine, {name}; its log has the cause.", 30)
+
+
+def may_poll(change: Change) -> bool:
+    """And so would load a placeholder, whose member must be served and stay on disk."""
+    return change.seen.mode in ("poll", "auto") and bool(change.served and change.file)
 
 
 def retiring_engines(change: Change, now: float) -> Iterator[Action | Done]:
@@ -119,7 +126,10 @@ def retiring_engines(change: Change, now: float) -> Iterator[Action | Done]:
     may_be_polled = change.seen.mode == "offline" and settings.control_mode in ("auto", "poll")
     for name in (Path(folder).name for folder in applied.second_folders):
         if name not in in_use:
-            if may_be_polled and now - applied.changed_at < settings.poll_wait:
+            is_served = may_poll(change) and name in change.seen.served and change.record.action != "unload"
+            if is_served and name not in change.seen.placeholders_on_disk:
+                yield LeavePlaceholder(name)
+            if (may_be_polled or is_served) and now - applied.changed_at < settings.poll_wait:
                 yield pending(change, f"{name} stays until a polling Triton would have stopped using it.", SOON)
             yield RemoveSecondModel(name)
 

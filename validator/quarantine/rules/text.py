@@ -6,15 +6,28 @@ from validator.modelconfig.marks import COMMENT_START, has_our_comment, uncommen
 from validator.modelconfig.rewrite import line_end, rewrite
 from validator.modelconfig.splitting import engine_behind, untuned
 from validator.modelconfig.syntax import ConfigError, parse_fields
+from validator.modelconfig.traits import is_ensemble
 from validator.modelconfig.undo import undo
-from validator.quarantine.state.record import Edit, as_bytes
+from validator.quarantine.state.patch import EDIT_KEY, EDIT_LINE, without_edit_line
+from validator.quarantine.state.record import Edit, as_bytes, as_text
 
 _COMMENT_LENGTH = 240
 
 
+def parse_plain(content: bytes | None) -> ModelConfig:
+    return plain(parse_config(content or b""))
+
+
+def plain(config: ModelConfig) -> ModelConfig:
+    """Takes out the parameter of our edit, which only Triton's comparison of configs needs to see."""
+    if EDIT_KEY in config.parameters:
+        del config.parameters[EDIT_KEY]
+    return config
+
+
 def with_our_edit(original: bytes | None, target: ModelConfig, comment: str | None) -> bytes | None:
     """`original` is None for a model with no config file."""
-    if parse_config(original or b"") == target:
+    if parse_plain(original) == target:
         return original
     content = rewrite(original or b"", target)
     if comment is None:
@@ -23,7 +36,9 @@ def with_our_edit(original: bytes | None, target: ModelConfig, comment: str | No
     limit_at = next((field.start for field in reversed(parse_fields(content)) if field.name == "max_batch_size"), 0)
     line_start = content.rfind(b"\n", 0, limit_at) + 1
     content = content[:line_start] + COMMENT_START + text + line_end(content) + content[line_start:]
-    if parse_config(content) != target:
+    if not (is_ensemble(target) or engine_behind(target)):
+        content = EDIT_LINE.encode() + line_end(content) + content
+    if parse_plain(content) != target:
         raise ConfigError("this spelling cannot be edited safely; make the change by hand")
     return content
 
@@ -32,17 +47,21 @@ def without_our_edit(current: bytes | None, edit: Edit | None) -> bytes | None:
     if edit is None or current is None:
         return current
     original, written = as_bytes(edit.original), as_bytes(edit.written) or b""
-    if current == written:
+    if _stripped(current) == _stripped(written):
         return original
-    now, ours = parse_config(current), parse_config(written)
+    now, ours = parse_plain(current), parse_plain(written)
     if not (_derives_from(now, ours) or has_our_comment(current)):
         return current
     if engine_behind(now) and engine_behind(ours):
         current = rewrite(current, untuned(now, ours))
-    content = undo(uncommented(current), original or b"", uncommented(written))
+    content = undo(_stripped(current), original or b"", _stripped(written))
     # Someone may have chosen a limit of their own, too low for the sizes that we have just put back.
-    config = parse_config(content)
-    return rewrite(content, with_limit(config, config.max_batch_size)) if config.max_batch_size else content
+    config = parse_plain(content)
+    return rewrite(content, with_limit(config, config.max_batch_size) if config.max_batch_size else config)
+
+
+def _stripped(content: bytes) -> bytes:
+    return as_bytes(without_edit_line(as_text(uncommented(content)) or "")) or b""
 
 
 def _derives_from(now: ModelConfig, ours: ModelConfig) -> bool:

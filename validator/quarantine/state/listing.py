@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from validator.buckets.paths import shown
-from validator.quarantine.state.patch import patch_of
+from validator.quarantine.state.patch import upstream_patch
 from validator.quarantine.state.record import Finding, Quarantine, State
 from validator.quarantine.state.status import belonging_to, how_to_end_reverts, status_of
 from validator.quarantine.state.store import timestamp
@@ -24,14 +24,15 @@ class Listing:
     def as_json(self) -> dict[str, Any]:
         return {
             "schema": 1,
-            "quarantines": [_entry(record) for record in self._records if record.held],
-            "released": [_entry(record) for record in self._records if not record.held],
+            "quarantines": [_entry(record) for record in self._records if record.holds_engine],
+            "released": [_entry(record) for record in self._records if not record.holds_engine],
             "findings": list(map(_finding_entry, self._findings)),
             "edited_files": [edit.path for edit in self._edits],
         }
 
     def as_text(self) -> str:
-        heading = [] if self._findings or any(record.held for record in self._records) else ["Nothing is quarantined."]
+        is_clear = not (self._findings or any(record.holds_engine for record in self._records))
+        heading = ["Nothing is quarantined."] * is_clear
         return "\n\n".join([*heading, *map(_paragraph, self._records), *map(_finding_paragraph, self._findings)])
 
     def as_patch(self) -> str:
@@ -41,11 +42,9 @@ class Listing:
         proposed: dict[str, str] = {}
         for _, proposal in sorted(proposals, key=lambda each: -each[0]):
             proposed |= proposal
-        # Without the files beside it, a splitter's config would stop Triton from starting.
-        split = [record.key for record in self._records if record.action == "split"]
-        split += [finding.key for finding in self._findings if finding.pending == "split"]
-        folders = [Path(key.repository, key.model) for key in split]
-        patches = {edit.path: patch_of([edit]) for edit in self._edits if edit.path not in proposed} | proposed
+        keys = [record.key for record in self._records if record.measure and record.measure.adds_files]
+        folders = [Path(key.repository, key.model) for key in keys]
+        patches = {edit.path: upstream_patch(edit) for edit in self._edits if edit.path not in proposed} | proposed
         return "".join(patch for path, patch in patches.items() if not any(map(Path(path).is_relative_to, folders)))
 
 
@@ -80,15 +79,16 @@ def _finding_entry(finding: Finding) -> dict[str, Any]:
 
 def _paragraph(record: Quarantine) -> str:
     status, desired, applied = status_of(record), record.desired, record.applied
-    what = {"held": str(record.measure or desired.wanted), "released": "release", "forced": "forced release"}
+    held = "release with the response cache off" if record.is_only_cache else str(record.measure or desired.wanted)
+    what = {"held": held, "released": "release", "forced": "forced release"}
     standing = "PENDING" if status.pending else "in effect" if record.status.effect == "served" else "not loaded"
     rows = {
         "why": desired.reason,
         "since": timestamp(desired.since),
-        "was": applied.original_limit and f"max_batch_size {applied.original_limit}",
+        "was": not record.is_only_cache and applied.original_limit and f"max_batch_size {applied.original_limit}",
         "where": record.key.place,
         "ensembles": ", ".join(record.status.ensembles),
-        "reverts": applied.reverts and f"{applied.reverts}; {how_to_end_reverts(status)}",
+        "reverts": applied.reverts and f"{applied.reverts}; {how_to_end_reverts(record)}",
         "next" if status.pending else "note": status.detail,
     }
     return _lines(f"{record.model}: {what[desired.phase]}, {standing}", rows)

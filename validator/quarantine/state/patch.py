@@ -3,10 +3,15 @@
 import difflib
 import io
 import os
-from collections.abc import Iterable
+import re
+from dataclasses import replace
 
 from validator.quarantine.state.record import Edit
 
+EDIT_KEY = "triton_validator_edit"
+EDIT_LINE = f'parameters {{ key: "{EDIT_KEY}" value {{ string_value: "1" }} }}'
+"""Makes our file differ from the same change made upstream, which Triton would otherwise apply in place."""
+_EDIT_ENTRY = re.compile(rf'parameters[\s:]*{{\s*key[\s:]*"{EDIT_KEY}"[^{{}}]*{{[^{{}}]*}}\s*}}(\r?\n)?')
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 
 
@@ -15,9 +20,22 @@ def unified_diff(name: str, before: str | None, after: str | None) -> str:
     return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
 
 
-def patch_of(edits: Iterable[Edit]) -> str:
-    """Paths are relative to each model repository."""
-    return "".join(unified_diff(_real_name(edit), edit.original, edit.written) for edit in edits)
+def patch_of(edit: Edit) -> str:
+    """Its path is relative to the model repository."""
+    return unified_diff(_real_name(edit), edit.original, edit.written)
+
+
+def upstream_patch(edit: Edit) -> str:
+    """Never gives the config that we wrote. An edit from state that has no parameter of ours gets one here."""
+    written = edit.written or ""
+    if EDIT_KEY in written:
+        return patch_of(replace(edit, written=without_edit_line(written)))
+    is_safe = edit.deployed or "ensemble_scheduling" in written
+    return patch_of(edit if is_safe else replace(edit, written=f"{EDIT_LINE}\n{written}"))
+
+
+def without_edit_line(text: str) -> str:
+    return _EDIT_ENTRY.sub("", text)
 
 
 def _real_name(edit: Edit) -> str:
@@ -31,5 +49,11 @@ def _lines(text: str | None) -> list[str]:
 def _label(side: str, name: str, content: str | None) -> str:
     if content is None:
         return "/dev/null"
-    escaped = name.translate(str.maketrans(_ESCAPES))
+    escaped = "".join(map(_escaped, name))
     return f"{side}/{name}" if escaped == name else f'"{side}/{escaped}"'
+
+
+def _escaped(character: str) -> str:
+    """As git quotes a path, so that no name can move a cursor."""
+    octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+    return _ESCAPES.get(character, character if character.isprintable() else octal)

@@ -11,8 +11,11 @@ from validator.buckets.paths import identity_of, shown
 from validator.results import ModelResult
 
 FORMAT = 1
+COPY_NAME = "triton-validator-fallback.onnx"
+"""For an ONNX source that does not lie beside the plan."""
 
-Kind = Literal["cap", "split", "fallback", "unload"]
+Kind = Literal["cap", "split", "fallback", "unload", "uncache"]
+"""`uncache` is what a release leaves while response caches may hold the faulty engine's answers."""
 LIMITING: tuple[Kind, ...] = ("cap", "split")
 """These keep the engine in service, below the sizes at which it is wrong."""
 Phase = Literal["held", "released", "forced"]
@@ -35,10 +38,23 @@ class Measure:
     """Under which a split serves the engine."""
     engines: tuple[str, ...] = ()
     """Those that a split serves, each as VERSION:HASH."""
+    pinned: bool = True
+    """The splitter can be loaded as no other version than those."""
+    stale: tuple[str, ...] = ()
+    """What may have a faulty engine's answers in the response cache, each as VERSION:MODEL."""
 
     @property
     def hashes(self) -> dict[str, str]:
         return {version: sha256 for each in self.engines for version, _, sha256 in [each.partition(":")]}
+
+    @property
+    def stale_models(self) -> list[str]:
+        return sorted({each.partition(":")[2] for each in self.stale})
+
+    @property
+    def adds_files(self) -> bool:
+        """Without them its config would stop Triton from starting, so no patch may carry it."""
+        return self.action == "split" or self.onnx_name == COPY_NAME
 
     def __str__(self) -> str:
         return f"{self.action} at {self.limit}" if self.limit and self.action in LIMITING else self.action
@@ -80,7 +96,7 @@ class Desired:
     engines: tuple[str, ...] = ()
     """Hashes of the engines that this quarantine is about."""
     versions: tuple[str, ...] = ()
-    """Those served at a forced release, which it covers where there are no hashes."""
+    """Those served when it was made or, after a forced release, then. They stand in where there are no hashes."""
     proven: tuple[str, ...] = ()
     """Hashes of the engines that a release has proof for, and so may deploy."""
 
@@ -103,6 +119,8 @@ class Applied:
     obstacle: str = ""
     retry_at: float = 0.0
     changed_at: float = 0.0
+    newest_file: float = 0.0
+    """When the configs had last changed at our latest override, by the repository's clock."""
     reverts: int = 0
     copies: tuple[str, ...] = ()
     """ONNX files that we put into the repository."""
@@ -112,6 +130,12 @@ class Applied:
     """Model folders that we moved out of the repository, and where to."""
     private_copy: str = ""
     """The name under which one may be loaded."""
+    masks: tuple[str, ...] = ()
+    """Files of ours that may be hiding a model's changes from Triton."""
+    explicit: bool = False
+    """Triton took load calls when we last asked."""
+    by_override: bool = False
+    """No file held the measure when it was last served, so a restart of Triton loses it."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +175,15 @@ class Quarantine:
     def held(self) -> bool:
         return self.desired.phase == "held"
 
+    @property
+    def is_only_cache(self) -> bool:
+        """The engine is released."""
+        return self.held and self.desired.wanted.action == "uncache"
+
+    @property
+    def holds_engine(self) -> bool:
+        return self.held and not self.is_only_cache
+
     def with_desired(self, **changes: Any) -> Quarantine:
         return replace(self, desired=replace(self.desired, **changes))
 
@@ -176,6 +209,8 @@ class Finding:
     counted_at: float = 0.0
     judged_by: str = ""
     """The fingerprint of the settings under which it was found."""
+    hash_in_doubt: bool = False
+    """The plan may have been replaced after a load that nobody saw."""
     acquittals: int = 0
     beneath: ModelResult | None = None
     """The batch fault of an engine that is also `wrong`, which stands again if that verdict is overturned."""
@@ -195,6 +230,8 @@ class Edit:
     repository: str
     original: str | None
     written: str | None
+    deployed: bool = False
+    """`written` has our change, and came from someone else."""
 
     @property
     def identity(self) -> tuple[str, str]:

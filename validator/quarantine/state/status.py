@@ -8,6 +8,7 @@ from typing import TypeVar
 from validator.buckets.paths import identity_of
 from validator.quarantine.state.record import Finding, Quarantine
 from validator.results import ModelResult
+from validator.system.text import naming
 
 ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
 FOLDER_GONE = (
@@ -34,20 +35,32 @@ class QuarantineStatus:
 def status_of(record: Quarantine) -> QuarantineStatus:
     applied, status = record.applied, record.status
     releasing = "The release is not in effect yet." * (not record.held and status.effect == "pending")
+    detail = ON_TRIAL if status.on_trial else status.detail
     return QuarantineStatus(
         model=record.model,
         action=record.action or record.desired.wanted.action,
-        in_effect=record.measure is not None and status.effect == "served",
+        in_effect=record.action not in (None, "uncache") and status.effect == "served",
         pending=status.effect == "pending" or bool(applied.obstacle),
         reverts=applied.reverts,
-        detail=" ".join(filter(None, (applied.obstacle, releasing, ON_TRIAL if status.on_trial else status.detail))),
+        detail=" ".join(filter(None, (_cache_note(record), applied.obstacle, releasing, detail))),
         ensembles=status.ensembles,
     )
 
 
-def how_to_end_reverts(status: QuarantineStatus) -> str:
-    if status.action == "split":
-        return f"have your deploy tool leave {status.model} and its capped copy alone to end them"
+def _cache_note(record: Quarantine) -> str:
+    if not record.is_only_cache:
+        return ""
+    state = "is off" if record.measure and record.status.effect != "pending" else "must go off"
+    return (
+        f"The response cache of {' and '.join(record.desired.wanted.stale_models)} {state}, since it may hold the "
+        "faulty engine's answers. A new version ends that. Or empty the cache, by restarting Triton or flushing "
+        f"Redis, and run `{naming(record.model, 'release')}`."
+    )
+
+
+def how_to_end_reverts(record: Quarantine) -> str:
+    if record.measure and record.measure.adds_files:
+        return f"have your deploy tool leave {record.model} and the files that we added alone to end them"
     return "commit `status --patch` upstream to end them"
 
 

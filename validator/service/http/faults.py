@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from validator.buckets.paths import is_writable
-from validator.errors import TritonError
 from validator.modelconfig.splitting import own_name
 from validator.quarantine.state.status import QuarantineStatus
 from validator.results import ModelResult
 from validator.service.snapshot import ModelView, Snapshot
 from validator.settings import Settings
 from validator.system.text import percent
-from validator.triton.server import TritonServer
 
 _REMEDIES = {(True, True): "split", (True, False): "cap", (False, True): "cap", (False, False): "patch"}
-"""By whether we may write the repository, and whether Triton takes load calls."""
+"""By whether we may write the repository, and whether Triton is known to take load calls."""
 
 
 class FaultLabels(NamedTuple):
@@ -31,8 +28,8 @@ class FaultLabels(NamedTuple):
 class FaultLabeller:
     """A label that changes ends its alert and starts another, so the error and the remedy are settled once a load."""
 
-    def __init__(self, server: TritonServer, settings: Settings) -> None:
-        self._server, self._settings = server, settings
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._settled: dict[object, tuple[str, str]] = {}
 
     def __call__(self, snapshot: Snapshot) -> Iterator[FaultLabels]:
@@ -42,6 +39,8 @@ class FaultLabeller:
         self._settled = settled = {key: known.get(key) or (_error(view.result), remedy) for key, view in faults.items()}
         for key, view in faults.items():
             status, (error, remedy) = snapshot.quarantines.get(view.result.name), settled[key]
+            if view.result.unproven and view.served_batch_size == view.result.safe_batch_size:
+                remedy = "reference"
             ensembles = {*(view.engine.ensembles if view.engine else ()), *(status.ensembles if status else ())}
             yield FaultLabels(*view.key, error, ", ".join(sorted(ensembles)), _action(view, status), remedy)
 
@@ -52,10 +51,7 @@ class FaultLabeller:
         # A split is made only where Triton can try the Python backend, or is known to have it.
         if writes and (settings.has_python_backend or settings.control_mode == "poll"):
             return "split"
-        with suppress(TritonError):
-            if roots and not snapshot.triton_error:
-                return _REMEDIES[writes, self._server.is_explicit(settings.control_mode)]
-        return "cap"
+        return _REMEDIES[writes, snapshot.takes_load_calls] if roots else "cap"
 
 
 def _identity(view: ModelView) -> object:

@@ -150,7 +150,7 @@ def _why_outdated(
         return "has no statistics, so a reload could not be seen"
     if view.stale or view.engine.model.config != model.config or counted.is_reset_since(view.counters):
         return "was reloaded after its last check"
-    if not view.engine.is_on_disk(settings):
+    if view.engine.has_successor(settings):
         return "has another plan on disk, which Triton has not loaded yet"
     return None
 

@@ -1,0 +1,73 @@
+"""With no reference, a difference between single rows and batches does not say which of them is wrong."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import cycle, islice
+
+import numpy as np
+
+from validator.errors import InferenceError
+from validator.examine.trials import Trials
+from validator.judge.outputs import Items, compare
+from validator.judge.verdict import Side
+from validator.judge.weigh import Reading
+from validator.probe.batches import Batch
+from validator.tensors import Array, Tensors, is_float
+
+Answers = Sequence[tuple[int, Tensors]]
+"""Rows of batches, each with its sample."""
+
+
+def wrong_side(trials: Trials, fault: Reading) -> Side:
+    """For a fault that leaves only single rows. A side is wrong if it contradicts itself or ignores its inputs."""
+    entries, output = trials.pool.entries, fault.key.output
+    if any(output in entry.reference for entry in entries) or trials.base > 1:
+        return "batches"
+    if fault.row.size not in trials.last_failed:
+        return "unknown"
+    measured, answer = trials.last_failed[fault.row.size]
+    answers = [*zip(measured.batch.samples, answer.rows, strict=True), *_in_a_full_batch(trials, measured.batch)]
+    in_batches = {sample: outputs[output] for sample, outputs in answers}
+    disagree = _errors_differ(trials, fault) or _answers_differ(trials, fault, answers)
+    if disagree or any(map(_has_nan, in_batches.values())):
+        return "batches"
+    if _are_constant(in_batches.values()):
+        return "unknown" if _are_constant(entries[sample].alone[output] for sample in in_batches) else "batches"
+    # Labels and lists may rightly be empty for every probe.
+    is_listed = any(output in rule.members for rule in trials.measurements.rules if isinstance(rule, Items))
+    has_values = is_float(entries[0].alone[output].dtype) and not is_listed
+    return "alone" if has_values and _are_constant(entry.alone[output] for entry in entries) else "unknown"
+
+
+def _in_a_full_batch(trials: Trials, failed: Batch) -> Answers:
+    """The same samples in other rows, and others beside them. No client's request can join it."""
+    order = dict.fromkeys([*reversed(failed.samples), *trials.samples])
+    batch = Batch(tuple(islice(cycle(order), trials.pool.largest)))
+    with suppress(InferenceError):
+        for answer in trials.pool.prober.tries(trials.pool.layout, trials.inputs(batch)):
+            return list(zip(batch.samples, answer.rows, strict=True))
+    return []
+
+
+def _errors_differ(trials: Trials, fault: Reading) -> bool:
+    """Two rows that are at different distances from their sample alone cannot be the same."""
+    errors = defaultdict(list)
+    for row in (row for each in trials.measurements.batches if each.batch.size > 1 for row in each.rows):
+        errors[row.sample].append(row.difference.errors[fault.key])
+    return any(max(each) - min(each) > fault.limit.fault * max(1, min(each)) for each in errors.values())
+
+
+def _answers_differ(trials: Trials, fault: Reading, answers: Answers) -> bool:
+    first = dict(reversed(answers))
+    errors = (compare(trials.measurements.rules, outputs, first[sample]).errors for sample, outputs in answers)
+    return any(each[fault.key] > fault.limit.fault for each in errors)
+
+
+def _are_constant(answers: Iterable[Array]) -> bool:
+    first, *others = answers
+    return all(np.array_equal(first, other) for other in others)
+
+
+def _has_nan(values: Array) -> bool:
+    return is_float(values.dtype) and bool(np.isnan(values.astype(np.float32)).any())

@@ -1,0 +1,27 @@
+"""A config that names a backend which Triton lacks stops it from starting, and no call lists its backends."""
+
+from validator.errors import Refused
+from validator.modelconfig.traits import is_onnx
+from validator.quarantine.rules.change import Change
+
+
+def require_python(change: Change) -> None:
+    configs = (served.config for served in change.seen.served.values())
+    in_use = any(config.backend == "python" or config.runtime == "model.py" for config in configs)
+    _require(change, "Python", "has_python_backend", in_use or change.settings.has_python_backend)
+
+
+def require_onnxruntime(change: Change) -> None:
+    configs = [served.config for served in change.seen.served.values()]
+    in_use = any(map(is_onnx, [*configs, *([change.file.source.original] if change.file else [])]))
+    _require(change, "ONNX Runtime", "has_onnxruntime_backend", in_use or change.settings.has_onnxruntime_backend)
+
+
+def _require(change: Change, backend: str, setting: str, is_known: bool) -> None:
+    is_tried = change.seen.mode in ("explicit", "poll") and change.served
+    if not (is_tried or is_known):
+        raise Refused(
+            f"a {change.record.action} needs Triton's {backend} backend, and would stop a Triton that lacks it from "
+            "starting. No call shows whether this one has it; if it does, as NVIDIA's -py3 images do, "
+            f"set `{setting}: true`"
+        )

@@ -1,0 +1,43 @@
+"""Another served version of a model may show which side of an unproven batch fault is wrong."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from validator.errors import InferenceError, TritonError
+from validator.judge.distance import row_error
+from validator.results import Evidence, ModelResult, Verdict
+from validator.runners.wire import decode, encode
+from validator.tensors import Array, Tensors
+from validator.triton.server import TritonServer
+
+_ALIKE = 0.03
+"""As near as rounding leaves two sound engines of one network. A retrained one is near to neither side."""
+
+
+def settled_by_other_versions(server: TritonServer, served_as: str, result: ModelResult) -> ModelResult:
+    if not (result.unproven and (evidence := result.evidence) and evidence.has_batch_axis):
+        return result
+    row = evidence.row
+    one = {name: values[row : row + 1] for name, values in evidence.inputs.items()}
+    for version in (version for name, version in server.ready() if name == served_as and version != result.version):
+        with suppress(TritonError, InferenceError, KeyError):
+            alone = _answer(server, served_as, version, one, evidence)[0]
+            if _is_alike(alone, evidence.outputs[evidence.output][row]):
+                reason = f"only its batches agree with version {version}, so it is wrong alone; a cap makes that worse"
+                wrong = replace(result.proven(), verdict=Verdict.WRONG, reason=reason, provisional=False)
+                return replace(wrong, safe_batch_size=None, sizes_wrong=(1,))
+            # Unless it has the same fault.
+            if _is_alike(alone, evidence.expected[evidence.output][row]) and _is_alike(
+                alone, _answer(server, served_as, version, evidence.inputs, evidence)[row]
+            ):
+                return result.proven()
+    return result
+
+
+def _answer(server: TritonServer, name: str, version: str, inputs: Tensors, evidence: Evidence) -> Array:
+    return decode(server.infer(encode(name, version, inputs)))[evidence.output]
+
+
+def _is_alike(one: Array, other: Array) -> bool:
+    error = row_error(other, one)
+    return error.whole <= _ALIKE and error.part <= 4 * _ALIKE

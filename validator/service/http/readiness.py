@@ -1,0 +1,39 @@
+"""The one thing that takes readiness back: Triton has lost a quarantine that only its memory held.
+
+Triton is asked at each request, since it can restart and answer wrongly before the worker looks again.
+"""
+
+from validator.errors import TritonError
+from validator.modelconfig import ModelConfig
+from validator.modelconfig.traits import uses_tensorrt
+from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.state.record import Measure
+from validator.service.snapshot import Snapshot
+from validator.settings import Settings
+from validator.triton.server import TritonServer
+
+_SECONDS = 1.0
+
+
+def why_unguarded(snapshot: Snapshot, server: TritonServer, settings: Settings) -> str | None:
+    for name, measure in snapshot.overrides.items():
+        views = [view for view in snapshot.views if view.result.name == name]
+        # Another plan on disk is a deployment, which reaches all replicas at once and must not drain them.
+        versions = [view.result.version for view in views if not (view.engine and view.engine.has_successor(settings))]
+        try:
+            served = [
+                TritonControl(server).config(name, version, _SECONDS) for version in (versions if views else [""])
+            ]
+        except TritonError as error:
+            if error.code == "DEADLINE_EXCEEDED":  # Busy, and so not restarted.
+                return None
+            return f"Triton will come back without the {measure} of {name}: {error}"
+        if any(config and not _holds(measure, config) for config in served):
+            return f"Triton has lost the {measure} of {name}, and it is not back yet"
+    return None
+
+
+def _holds(measure: Measure, served: ModelConfig) -> bool:
+    if measure.action == "fallback":
+        return not uses_tensorrt(served)
+    return 0 < int(served.max_batch_size) <= measure.limit
