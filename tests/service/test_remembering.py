@@ -140,7 +140,7 @@ def test_a_source_newer_than_the_load_is_not_trusted(repository, start_triton, s
     serve.wait_for(lambda: "not trusted" in serve.result("m").get("reason", ""))
     assert command("quarantine", "m", "--max-batch-size", 4, "--triton", triton.address, *state)[0] == 0
     capped = serve.wait_for(lambda: (result := serve.result("m")).get("max_batch_size") == 4 and result)
-    assert (capped["verdict"], capped["reference"], "1 is wrong" in serve.log()) == ("healthy", None, False)
+    assert (capped["verdict"], capped["reference"], "1 is wrong" in serve.log()) == ("inconclusive", None, False)
 
 
 @pytest.mark.slow

@@ -150,7 +150,7 @@ def _narrate(results: Sequence[DemoResult], seconds: float, metrics: Sequence[st
     say("" if edited else "\n3. No engine needs a cap, so no file was changed.")
     for result in edited:
         say(f"3. It has edited {result.name}/config.pbtxt, and Triton has reloaded the model:")
-        say("\n".join(f"   {line}" for line in result.edit if not line.startswith("+ #")))
+        say("\n".join(f"   {line}" for line in result.edit if not line.startswith(("+ #", "+ parameters"))))
     say(f"\n4. The same {CLIENTS} clients, all at once:")
     for result in results:
         remark = "   no cap cures this one, so it raises an alert" if result.verdict is Verdict.WRONG else ""
