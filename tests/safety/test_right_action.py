@@ -79,6 +79,7 @@ class TestAPlanThatChangedAfterItsConfig:
         assert (limit(triton), answers_rightly(triton, rows=1), answers_rightly(triton, seed=seed)) == (8, True, False)
         serve.wait_for(lambda: json.loads(cli("status", "--json", "-")[1])["findings"][0]["engine_sha256"] is None)
         assert json.loads(cli("status", "--json", "-")[1])["quarantines"][0]["engines_sha256"] == []
+        serve.wait_for(lambda: json.loads(cli("incident", "m", "--json", "-")[1])["engine_sha256"] is None, 20)
 
         load(triton)
         serve.wait_for(lambda: serve.json("/gate")["passed"])

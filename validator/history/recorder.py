@@ -131,6 +131,13 @@ class Recorder:
                 if episode.version in hashes and not episode.has_stand_in:
                     self._put(model, episode, *identified(episode, hashes[episode.version], False, time.time()))
 
+    def disown(self, model: str) -> None:
+        """The hashes that it was given are of files that Triton does not serve."""
+        with self._lock:
+            for episode in self._open(model):
+                result = episode.result and episode.result.without_files()
+                self._put(model, episode, replace(episode, engine_sha256=None, result=result))
+
     def judge(self, result: ModelResult, is_tensorrt: bool, may_clear: bool = True, since: float | None = None) -> None:
         """`may_clear` says that `result` takes all findings into account. `since` is that of its finding."""
         with self._lock:

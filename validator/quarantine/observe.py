@@ -13,7 +13,7 @@ from validator.modelconfig import ConfigError, ModelConfig, read_config
 from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.placeholder import is_ours
-from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER
+from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER, foreseen_versions
 from validator.modelconfig.traits import is_ensemble, uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
@@ -87,7 +87,9 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
             doubted=moved_on and world.replaced is None,
         )
     if file and record.measure and (second := record.measure.second_name):
-        splitters = (file.folder / SPLITTER_FOLDER / version / SPLITTER_FILE for version in record.measure.hashes)
+        versions = [*record.measure.hashes]
+        versions += [] if record.measure.pinned else map(str, foreseen_versions(versions)[-1:])
+        splitters = (file.folder / SPLITTER_FOLDER / version / SPLITTER_FILE for version in versions)
         seen = replace(seen, has_split_files=all(map(Path.exists, (file.folder.parent / second, *splitters))))
         if triton and second not in seen.served:
             loading = frozenset(entry.name for entry in triton.server.index() if entry.loading)

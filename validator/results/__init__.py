@@ -182,6 +182,10 @@ class ModelResult:
     def remarking(self, sentence: str) -> ModelResult:
         return replace(self, reason=f"{self.reason.rstrip('.')}. {sentence}")
 
+    def without_files(self) -> ModelResult:
+        """For an engine that turns out not to be the one on disk."""
+        return replace(self, engine_sha256=None, engine_path=None, next_step=None)
+
     def proven(self) -> ModelResult:
         return replace(self, unproven=False, reason=self.reason.replace(UNPROVEN, ""))
 

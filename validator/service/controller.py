@@ -22,7 +22,7 @@ from validator.quarantine.reconcile import changing, reconcile
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.findings import faults_in, finding_about, retired, standing
 from validator.quarantine.rules.published import published
-from validator.quarantine.state.record import Finding, Measure, Quarantine
+from validator.quarantine.state.record import Measure, Quarantine
 from validator.quarantine.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
 from validator.quarantine.state.store import LockedState, Store, UnsavedState
 from validator.results import ModelResult, Verdict
@@ -163,7 +163,7 @@ class QuarantineController:
         return {
             name: record.measure
             for name, model in self._models.items()
-            if (record := model.record) and record.measure and record.applied.by_override and record.holds_engine
+            if (record := model.record) and record.measure and record.applied.by_override and record.action != "uncache"
             if not (record.status.on_trial and record.desired.engines)
         }
 
@@ -232,7 +232,7 @@ class QuarantineController:
             return
         if became_ensemble := observe(record, locked.state, world).became_ensemble:
             self.findings.revise(name, retired)
-        if became_ensemble or record.action == "uncache":
+        if became_ensemble or (record.is_only_cache and record.measure):
             self._response(name, locked, world).release(record, policy.BECAME_ENSEMBLE)
             self._refresh(name)
 
@@ -366,9 +366,7 @@ class QuarantineController:
                 log.error("cannot quarantine or release %s: %s", name, error)
             if isinstance(error, OtherEngine):
                 self._loads.disown(error.model)
-                self.findings.revise(error.model, _without_hash)
+                self.findings.revise(error.model, lambda each: replace(each, result=each.result.without_files()))
+                if self._recorder:
+                    self._recorder.disown(error.model)
             model.fail(error)
-
-
-def _without_hash(finding: Finding) -> Finding:
-    return replace(finding, result=replace(finding.result, engine_sha256=None, engine_path=None, next_step=None))

@@ -12,7 +12,7 @@ from validator.settings import ModelSettings
 
 RETRY_SECONDS = 600
 BECAME_ENSEMBLE = "an ensemble has taken the engine's place"
-_STRENGTH: tuple[Kind, ...] = ("cap", "split", "fallback", "unload")
+_STRENGTH: tuple[Kind, ...] = ("uncache", "cap", "split", "fallback", "unload")
 _HOUR = 3600
 
 

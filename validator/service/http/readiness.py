@@ -36,4 +36,4 @@ def why_unguarded(snapshot: Snapshot, server: TritonServer, settings: Settings) 
 def _holds(measure: Measure, served: ModelConfig) -> bool:
     if measure.action == "fallback":
         return not uses_tensorrt(served)
-    return 0 < int(served.max_batch_size) <= measure.limit
+    return measure.action == "cap" and 0 < int(served.max_batch_size) <= measure.limit
