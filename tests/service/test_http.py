@@ -1,8 +1,10 @@
 """One real `serve --dry-run` beside one real Triton, with a simulated fault."""
 
+import http.client
 import json
 import re
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +179,32 @@ def test_a_silent_client_and_an_oversized_body_hold_nobody_up(serve):
         talker.sendall(f"POST /gate/strict HTTP/1.1\r\nContent-Length: {MAX_BODY_BYTES + 1}\r\n\r\n".encode())
         assert b" 413 " in talker.recv(1000)
         assert serve.request("/healthz")[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "headers", "status", "allowed"),
+    [
+        ("GET", "/healthz", {}, 200, None),
+        ("GET", "//healthz", {}, 200, None),
+        ("HEAD", "/nowhere", {}, 404, None),
+        ("PUT", "/gate/strict", {}, 405, "GET, POST"),
+        ("POST", "/gate/strict", {"Transfer-Encoding": "chunked"}, 411, None),
+        ("POST", "/gate/strict", {"Content-Length": "-1"}, 411, None),
+        ("POST", "/gate/strict", {"Content-Length": "9" * 5000}, 413, None),
+    ],
+)
+def test_every_answer_is_uncached_text_and_ends_its_connection(serve, method, path, headers, status, allowed):
+    with closing(http.client.HTTPConnection(serve.address, timeout=60)) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+    said = map(response.getheader, ("Allow", "Cache-Control", "X-Content-Type-Options", "Content-Type"))
+    assert (response.status, *said) == (status, allowed, "no-store", "nosniff", "text/plain; charset=utf-8")
+    assert (response.getheader("Server").strip(), response.will_close) == ("triton-validator", True)
+    assert response.getheader("Date").endswith(" GMT")
+
+
+def test_a_method_that_no_route_could_have_is_not_implemented(serve):
+    assert serve.request("/healthz", "TRACE")[0] == 501
 
 
 @pytest.mark.parametrize("flags", [["--model", "sequence"], ["--model", "absent"]])
