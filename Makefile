@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
-.PHONY: test lint test-slow test-gpu demo bench lock
+.PHONY: test lint test-slow test-oldest test-gpu demo bench lock
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: lint
@@ -18,6 +19,15 @@ lint: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -m slow
+
+# The lowest version that pyproject.toml allows of each dependency. TESTS narrows the run.
+test-oldest: OLDEST_PYTHON ?= 3.10
+test-oldest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
+	$(BIN)/uv pip install --compile-bytecode --python $(OLDEST) --resolution lowest-direct --editable '.[buckets]'
+	$(BIN)/uv pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/oldest.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/oldest.txt --requirement requirements/dev.in uv
+	$(OLDEST)/bin/pytest $(TESTS)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[gpu,gpu-tests]'
