@@ -1,6 +1,7 @@
 # The example: Triton serves model_repository/, the validator checks and quarantines, Prometheus and Grafana alert.
 #
-#   printf 'REPOSITORY_OWNER=%s\nGRAFANA_PASSWORD=%s\n' "$(id -u):$(id -g)" "$(openssl rand -hex 16)" > .env
+#   (umask 077; set -C; printf 'REPOSITORY_OWNER=%s\nGRAFANA_PASSWORD=%s\nTRITON_ADMIN_KEY=%s\n' \
+#     "$(id -u):$(id -g)" "$(openssl rand -hex 16)" "$(openssl rand -hex 32)" > .env)
 #   docker compose up --build --detach
 #
 # TRITON_RELEASE picks 26.07 or 24.10. docs/deployment.md has the other variables.
@@ -38,7 +39,10 @@ services:
       - --model-repository=/models
       # Lets the validator load the models, and reload one that it has capped.
       - --model-control-mode=explicit
-      # Otherwise each first load turns the whole server's readiness off, and a failed one leaves it off.
+      # A load can run code, and every user of this host and every container of this project reaches the ports.
+      - --grpc-restricted-protocol=model-repository:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
+      - --http-restricted-api=model-repository:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
+      # Otherwise `--load` and an unload turn the whole server's readiness off, and a failed load leaves it off.
       - --strict-readiness=false
     volumes:
       - ./model_repository:/models:ro
@@ -74,6 +78,7 @@ services:
     environment:
       TRITON_VALIDATOR_TRITON: triton:8001
       TRITON_VALIDATOR_REPOSITORY: /models
+      TRITON_VALIDATOR_HEADERS_ADMIN: ${TRITON_ADMIN_KEY:?put a random one in .env}
     user: *owner
     volumes:
       - ./model_repository:/models

@@ -16,6 +16,8 @@ services:
     environment:
       TRITON_VALIDATOR_TRITON: ${TRITON_ADDRESS:-triton:8001}
       TRITON_VALIDATOR_REPOSITORY: /models
+      # For a Triton whose load API needs a key, as docs/deployment.md shows.
+      TRITON_VALIDATOR_HEADERS_ADMIN: ${TRITON_ADMIN_KEY:-}
     user: ${REPOSITORY_OWNER:-1000:1000}
     volumes:
       - type: bind

@@ -1,5 +1,9 @@
-# Adds the validator through a chart that takes extra containers. Rename the three keys to those of your chart:
+# Adds the validator through a chart that takes extra containers. Rename the four keys to those of your chart:
 # Helm ignores a key that no template reads. For a chart that takes none, use post-renderer/. See docs/kubernetes.md.
+strategy:
+  # No old pod goes before a new one is ready, so a pod that the gate holds back costs no capacity.
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 0}
 podLabels:
   # For the PodMonitor.
   triton-validator: sidecar

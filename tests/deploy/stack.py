@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,10 @@ def write_checkout(checkout, rig):
     for name in ("compose.yaml", ".dockerignore", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(PROJECT / name, checkout)
     (checkout / "compose.override.yaml").write_text(override(rig))
-    (checkout / ".env").write_text(f"REPOSITORY_OWNER={OWNER}:{OWNER}\nGRAFANA_PASSWORD=unused\nVALIDATOR_TARGET=cpu\n")
+    (checkout / ".env").write_text(
+        f"REPOSITORY_OWNER={OWNER}:{OWNER}\nGRAFANA_PASSWORD=unused\nVALIDATOR_TARGET=cpu\n"
+        f"TRITON_ADMIN_KEY={secrets.token_hex(32)}\n"
+    )
     repository = checkout / "model_repository"
     write_model(repository, "good", StandIn(toy_onnx()))
     write_model(repository, "faulty", StandIn(toy_onnx(), (Fault(),)))

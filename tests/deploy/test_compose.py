@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.deploy.tools import DOCKER, PROJECT, compose, compose_environment, output_of, read_yaml, run
+
+SECRETS = {"GRAFANA_PASSWORD": "chosen", "TRITON_ADMIN_KEY": "chosen"}
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def config(tmp_path):
 
 @pytest.fixture
 def services(config):
-    return json.loads(config(PROJECT / "compose.yaml", GRAFANA_PASSWORD="chosen"))["services"]
+    return json.loads(config(PROJECT / "compose.yaml", **SECRETS))["services"]
 
 
 def mount(service, target):
@@ -30,19 +33,41 @@ def mount(service, target):
 
 @pytest.mark.parametrize("release", ["24.10", "26.07"])
 def test_one_variable_picks_the_release_that_builds_and_serves(config, release):
-    services = json.loads(config(PROJECT / "compose.yaml", GRAFANA_PASSWORD="chosen", TRITON_RELEASE=release))[
-        "services"
-    ]
+    services = json.loads(config(PROJECT / "compose.yaml", **SECRETS, TRITON_RELEASE=release))["services"]
     assert services["triton"]["image"] == f"nvcr.io/nvidia/tritonserver:{release}-py3"
     assert services["engines"]["build"]["args"]["TRITON_IMAGE"] == services["triton"]["image"]
     assert services["triton"]["depends_on"]["engines"]["condition"] == "service_completed_successfully"
 
 
-@pytest.mark.parametrize("variables", [{}, {"GRAFANA_PASSWORD": ""}])
-def test_there_is_no_default_password(config, variables):
+@pytest.mark.parametrize("empty", [False, True], ids=["unset", "empty"])
+@pytest.mark.parametrize("name", SECRETS)
+def test_there_is_no_default_password(config, name, empty):
+    variables = {other: value for other, value in SECRETS.items() if other != name} | ({name: ""} if empty else {})
     refused = config(PROJECT / "compose.yaml", runner=run, **variables)
     assert refused.returncode != 0
-    assert "GRAFANA_PASSWORD" in refused.stderr
+    assert name in refused.stderr
+
+
+def commands_in_the_manual(containing):
+    blocks = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/deployment.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if containing in block)
+
+
+def test_the_manuals_secrets_are_private_and_a_second_paste_keeps_them(tmp_path):
+    """Grafana keeps its first password, so a new one would lock its owner out."""
+    script = "umask 022; docker() { :; }\n" + commands_in_the_manual("GRAFANA_PASSWORD")
+    output_of("sh", "-c", script, cwd=tmp_path)
+    first = (tmp_path / ".env").read_text()
+    run("sh", "-c", script, cwd=tmp_path)
+    assert ((tmp_path / ".env").read_text(), (tmp_path / ".env").stat().st_mode & 0o777) == (first, 0o600)
+    assert set(re.findall(r"^(\w+)=[0-9a-f]{32,}$", first, re.MULTILINE)) == set(SECRETS)
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_the_manual_deletes_the_state_only_once_it_has_undone_the_caps(tmp_path, code):
+    docker = f'docker() {{ echo "$@"; [ "$2" != run ] || return {code}; }}\n'
+    pasted = run("sh", "-c", docker + commands_in_the_manual("--volumes"), cwd=tmp_path)
+    assert ("--volumes" in pasted.stdout) == (code == 0)
 
 
 def test_ports_bind_to_loopback(services):
@@ -57,7 +82,7 @@ def test_nothing_outside_the_checkout_is_mounted(services):
 
 
 def test_engines_are_built_on_the_gpu_that_serves_them(config):
-    services = json.loads(config(PROJECT / "compose.yaml", GRAFANA_PASSWORD="chosen", GPU="3"))["services"]
+    services = json.loads(config(PROJECT / "compose.yaml", **SECRETS, GPU="3"))["services"]
     for name in ("engines", "triton", "validator"):
         devices = services[name]["deploy"]["resources"]["reservations"]["devices"]
         assert devices == [{"driver": "nvidia", "device_ids": ["3"], "capabilities": ["gpu"]}]

@@ -68,6 +68,16 @@ def test_acting_caps_and_holds_new_pods_back(build):
     assert "--model-control-mode=explicit" in container(objects, "triton")["args"]
 
 
+def test_a_restarted_triton_is_not_ready_before_the_sidecars_probe_has_failed(build):
+    objects = build("acting")
+    triton, sidecar = (container(objects, name)["readinessProbe"] for name in ("triton", "validator"))
+    assert (sidecar["periodSeconds"], sidecar["failureThreshold"]) == (1, 1)
+    assert sidecar["timeoutSeconds"] >= 10, "one slow answer drains the pod"
+    # A late 200 from before the restart, and then a probe that gets no answer.
+    assert triton["initialDelaySeconds"] > 2 * sidecar["timeoutSeconds"] + sidecar["periodSeconds"]
+    assert triton["httpGet"]["path"] == "/v2/health/ready"
+
+
 @pytest.mark.parametrize("others", [(), ("acting",)])
 def test_argo_asks_the_new_pods(build, others):
     objects = build(*others, "argo-rollouts")

@@ -4,6 +4,7 @@ Real: etcd, the API server, the Deployment and ReplicaSet controllers, kubectl, 
 readiness, which no kubelet reports, the other projects' resource definitions, and the Deployment that KServe makes.
 """
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -67,6 +68,13 @@ def admitted_sidecar(cluster):
     return containers["validator"]
 
 
+def report_ready(cluster, deployment, count):
+    ready = json.dumps({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}})
+    for pod in cluster.get("pods"):
+        cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", ready)
+    wait_until(lambda: cluster.get("deployment", deployment)["status"].get("availableReplicas") == count, PATIENCE)
+
+
 @pytest.mark.parametrize("rollout", [(), ("argo-rollouts",), ("flagger",)], ids=["plain", "argo", "flagger"])
 @pytest.mark.parametrize("acting", [(), ("acting",)], ids=["watching", "acting"])
 def test_the_base_and_its_components_apply(cluster, build, acting, rollout):
@@ -117,15 +125,9 @@ def test_a_new_revision_rolls_out_only_when_ready_and_an_undo_brings_back_the_ol
 
         wait_until(lambda: served() == list(revisions), PATIENCE)
 
-    def report_ready(count):
-        ready = json.dumps({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}})
-        for pod in cluster.get("pods"):
-            cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", ready)
-        wait_until(lambda: cluster.get("deployment/triton")["status"].get("availableReplicas") == count, PATIENCE)
-
     deploy("r1")
     wait_for_pods(*["r1"] * 4)
-    report_ready(4)
+    report_ready(cluster, "triton", 4)
     old = {pod["metadata"]["name"] for pod in cluster.get("pods")}
 
     deploy("r2")
@@ -139,7 +141,7 @@ def test_a_new_revision_rolls_out_only_when_ready_and_an_undo_brings_back_the_ol
 
     deploy("r3")
     wait_for_pods(*["r1"] * 4, "r3")
-    report_ready(4)
+    report_ready(cluster, "triton", 4)
     wait_for_pods(*["r1"] * 3, "r3", "r3")
 
 
@@ -177,6 +179,30 @@ def test_a_patch_adds_the_sidecar_once_and_leaves_triton_alone(cluster, helm, pa
         cluster.kubectl("patch", "deployment", "ours-server", "--patch-file", PATCHES / patch)
     assert triton in containers()
     assert admitted_sidecar(cluster)["args"] == ["serve", "--dry-run"]
+
+
+@pytest.mark.parametrize(
+    ("how", "strategy"),
+    [
+        *itertools.product(["volume.yaml", "bucket.yaml", "post-renderer"], ["RollingUpdate", "Recreate"]),
+        ("values", "Recreate"),
+    ],
+)
+def test_adding_a_gate_that_holds_new_pods_back_stops_no_old_pod(cluster, helm, how, strategy):
+    release = ("ours", CHART, "--set=replicas=4")
+    own = f"--set=strategy.type={strategy}"
+    succeeded(helm("install", *release, own))
+    wait_until(lambda: len(cluster.get("pods")) == 4, PATIENCE)
+    report_ready(cluster, "ours-server", 4)
+    old = {pod["metadata"]["name"] for pod in cluster.get("pods")}
+    if how == "values":
+        succeeded(helm("upgrade", *release, "--values", DOCKER / "helm/values.yaml"))
+    elif how == "post-renderer":
+        succeeded(helm("upgrade", *release, own, *post_rendering(helm, "ours-server", PATCHES / "volume.yaml")))
+    else:
+        cluster.kubectl("patch", "deployment", "ours-server", "--patch-file", PATCHES / how)
+    admitted_sidecar(cluster)
+    assert old <= {pod["metadata"]["name"] for pod in cluster.get("pods")}
 
 
 def test_the_values_add_the_sidecar(cluster, helm):

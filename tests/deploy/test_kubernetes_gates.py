@@ -1,10 +1,11 @@
 """The gates' own URLs, asked of a real `serve` that has each manifest's settings. The engines are simulated."""
 
+import re
 from urllib.parse import urlsplit
 
 import pytest
 
-from tests.deploy.tools import DOCKER, read_yaml
+from tests.deploy.tools import DOCKER, PROJECT, read_yaml
 from tests.service.rig import Sidecar, put_model
 from validator.demo.faults import Fault
 from validator.settings import load_settings
@@ -51,10 +52,29 @@ def test_every_copy_of_the_sidecar_is_the_bases_with_the_gate(file):
     copy = sidecar_in(file)
     for key in ("image", "args", "ports", "livenessProbe", "resources", "securityContext"):
         assert copy[key] == BASE[key]
-    assert copy["readinessProbe"] == ACTING["readinessProbe"]
+    probe = copy["readinessProbe"]
+    assert probe["httpGet"] == ACTING["readinessProbe"]["httpGet"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= 60, "a dry run has no cap to lose"
     settings = load_settings(None, environ=variables(copy))
     assert (settings.triton, variables(copy)["TRITON_VALIDATOR_REPOSITORY"]) == COPIES[file]
     assert (settings.reference_provider, settings.edit_files) == ("cpu", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("The base", "kubernetes/base/deployment.yaml"),
+        ("The patches", "kubernetes/sidecar/volume.yaml"),
+        ("The patches", "kubernetes/sidecar/bucket.yaml"),
+        ("The Helm values", "helm/values.yaml"),
+        ("KServe", "kubernetes/kserve/inference-service.example.yaml"),
+    ],
+)
+def test_the_manual_gives_each_rollout_its_own_deadline(name, file):
+    """Kubernetes and KServe both default to 600 s."""
+    seconds = read_yaml(DOCKER / file).get("spec", {}).get("progressDeadlineSeconds", 600)
+    page = (PROJECT / "docs/kubernetes.md").read_text()
+    assert re.findall(rf"^\| {name}\b[^|]*\| (\d+) minutes", page, re.MULTILINE) == [str(seconds // 60)]
 
 
 @pytest.mark.slow

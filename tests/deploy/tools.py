@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -62,6 +63,22 @@ def kustomized(scratch, *components, **own):
 
 def by_kind_and_name(documents):
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(documents) if item}
+
+
+def as_started(container, secrets):
+    """A container's arguments and variables, as the kubelet resolves them. `secrets` is by name and key."""
+    variables = {}
+
+    def expanded(text):
+        return re.sub(r"\$\((\w+)\)", lambda reference: variables.get(reference[1], reference[0]), text)
+
+    for variable in container.get("env", []):
+        if "value" in variable:
+            variables[variable["name"]] = expanded(variable["value"])
+        elif secret := variable["valueFrom"].get("secretKeyRef"):
+            assert not secret.get("optional"), "the container would start without it"
+            variables[variable["name"]] = secrets[secret["name"], secret["key"]]
+    return list(map(expanded, container["args"])), variables
 
 
 def compose():

@@ -1,4 +1,4 @@
-# In explicit mode, whoever reaches Triton can load and unload models. The sidecar uses loopback, which no policy limits.
+# A second guard for Triton's load API, beside its key. The sidecar uses loopback, which no policy limits.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

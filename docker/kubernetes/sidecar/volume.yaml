@@ -4,6 +4,10 @@ apiVersion: apps/v1
 kind: Deployment
 spec:
   progressDeadlineSeconds: 2700
+  # No old pod goes before a new one is ready, so a pod that the gate holds back costs no capacity.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 0}
   template:
     metadata:
       labels:

@@ -1,4 +1,6 @@
 claim: triton-models
+replicas: 1
+strategy: {}
 podLabels: {}
 extraContainers: []
 extraVolumes: []

@@ -4,6 +4,8 @@ metadata:
   name: {{ .Release.Name }}-server
   namespace: {{ .Release.Namespace }}
 spec:
+  replicas: {{ .Values.replicas }}
+  strategy: {{ toJson .Values.strategy }}
   selector:
     matchLabels: {app: {{ .Release.Name }} }
   template:
