@@ -141,7 +141,7 @@ CASES = {
     "later_lines": no_limit(StandIn(text_lines(64), ZERO_LINES), "batch_divergent"),
     "sound_lines_of_any_width": no_limit(StandIn(text_lines("width")), "healthy", 0),
     "tokens": no_limit(StandIn(ATTENTION), "healthy", 0, "inconclusive"),
-    "leading_batch": no_limit(StandIn(TOY, (Fault(rows="later"),)), "batch_divergent"),
+    "leading_batch": no_limit(StandIn(TOY, (Fault(rows="later", same_at_every_size=True),)), "batch_divergent"),
     "long_audio": Case(
         StandIn(WAVEFORM, (Fault(lengths=(16000,)),)),
         "batch_divergent",

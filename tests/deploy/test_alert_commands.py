@@ -7,6 +7,7 @@ what Kustomize builds, and `kubectl` is a script that hands `exec` and `logs` to
 import contextlib
 import os
 import re
+import secrets
 import shutil
 
 import pytest
@@ -14,7 +15,7 @@ import yaml
 
 from tests.deploy.live import alert_saying, impatient_prometheus
 from tests.deploy.stack import ADDRESSES, OWNER, checked_out
-from tests.deploy.tools import DOCKER, alert_rules, kustomized, read_yaml, run
+from tests.deploy.tools import DOCKER, alert_rules, as_started, kustomized, read_yaml, run
 from tests.quarantine.rig import write_ensemble
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
@@ -180,16 +181,18 @@ def start_pod(rig, objects, models, scratch):
             objects["ConfigMap", volume["configMap"]["name"]]["data"].items() if "configMap" in volume else ()
         ):
             (folder / name).write_text(text)
+    secret = {("triton-admin", "key"): secrets.token_hex(32)}
     for container in spec["containers"]:
+        arguments, variables = as_started(container, secret)
         mounts = [
             f"{sources[mount['name']]}:{mount['mountPath']}:{'ro' if mount.get('readOnly') else 'rw'}"
             for mount in container["volumeMounts"]
         ]
         started = rig.client.containers.run(
             rig.client.images.get(container["image"]),
-            container["args"],
+            arguments,
             name=f"ml.triton-0.{container['name']}",
-            environment={each["name"]: each["value"] for each in container.get("env", []) if "value" in each},
+            environment=variables,
             volumes=mounts + (rig.mounts if container["name"] == "triton" else []),
             read_only=container.get("securityContext", {}).get("readOnlyRootFilesystem", False),
             network_mode=f"container:{first.id}" if first else "bridge",

@@ -156,7 +156,8 @@ def test_rows_between_the_loads_of_a_release_are_counted(repository, start_trito
 
     monkeypatch.setattr(TritonControl, "load", load_and_be_used)
     assert command("release", "m", "--force", *flags)[0] == 0
-    assert (len(loads), counts(state)) == (2, (16, 16))
+    expected = 3 if action == "split" else 2  # The copy leaves as a placeholder.
+    assert (len(loads), counts(state)) == (expected, (8 * expected, 8 * expected))
 
 
 @pytest.mark.slow

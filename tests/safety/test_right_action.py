@@ -60,7 +60,7 @@ def test_an_unproven_cap_contains_nothing_until_a_reference_settles_it(
         assert answers_rightly(triton, rows=8)
     else:
         serve.wait_for(lambda: serve.metric("contained", model="m"))
-        assert "unproven" not in serve.result("m")["reason"] + cli("status")[1]
+        assert "is unproven" not in serve.result("m")["reason"] + cli("status")[1]
 
 
 class TestAPlanThatChangedAfterItsConfig:

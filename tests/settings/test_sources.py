@@ -137,3 +137,13 @@ def test_a_bad_file_exits_2_with_no_traceback(tmp_path):
     done = run_cli("check", "--triton", "127.0.0.1:0", "--config", tmp_path / "bad.yaml")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "modles" in done.stderr
+
+
+def test_a_variable_adds_a_header_to_the_files_and_an_empty_one_adds_none(tmp_path):
+    (tmp_path / "own.yaml").write_text("headers: {own: {env: OWN}}")
+    variables = {"TRITON_VALIDATOR_HEADERS_ADMIN": "made-up", "TRITON_VALIDATOR_HEADERS_OTHER": ""}
+    headers = load_settings(tmp_path / "own.yaml", environ=variables).headers
+    assert {key: secret.env for key, secret in headers.items()} == {
+        "own": "OWN",
+        "admin": "TRITON_VALIDATOR_HEADERS_ADMIN",
+    }

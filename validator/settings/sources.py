@@ -15,6 +15,7 @@ from validator.settings.model import ModelSettings
 from validator.settings.schema import Settings
 
 VARIABLE_PREFIX = "TRITON_VALIDATOR_"
+_HEADER_PREFIX = VARIABLE_PREFIX + "HEADERS_"
 _LISTS = ("repository", "model", "exclude")
 _FILE_ONLY = ("defaults", "models", "headers")
 
@@ -38,6 +39,9 @@ def load_settings(
         if key not in _FILE_ONLY and (text := environ.get(variable)):
             overrides[key] = [part.strip() for part in text.split(",") if part.strip()] if key in _LISTS else text
             origins[key] = variable
+    for variable, text in environ.items():
+        if variable.startswith(_HEADER_PREFIX) and text and isinstance(values.setdefault("headers", {}), dict):
+            values["headers"][variable.removeprefix(_HEADER_PREFIX).lower()] = {"env": variable}
     for key, value in (flags or {}).items():
         if value is not None and value != ():
             overrides[key], origins[key] = value, "--" + key.replace("_", "-")
