@@ -13,7 +13,7 @@ from validator.modelconfig import ConfigError, ModelConfig, read_config
 from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.placeholder import is_ours
-from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER, foreseen_versions
+from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER, copied_versions, foreseen_versions
 from validator.modelconfig.traits import is_ensemble, uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
@@ -75,6 +75,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         on_disk = file.source.original
         as_served = own.config if own and uses_tensorrt(own.config) else on_disk
         engines = _hashes(file.folder, on_disk, versions_to_serve(file.folder, on_disk))
+        served = tuple((own and copied_versions(own.config)) or served)  # Whichever versions a splitter is loaded as.
         served_engines = _hashes(file.folder, as_served, served)
         faults = (each.result for each in state.findings if each.current and each.key.identity == key.identity)
         moved_on = any(f.version in served and f.engine_sha256 not in (None, served_engines[f.version]) for f in faults)

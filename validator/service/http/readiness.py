@@ -26,9 +26,7 @@ def why_unguarded(snapshot: Snapshot, server: TritonServer, settings: Settings) 
         # Another plan on disk is a deployment, which reaches all replicas at once and must not drain them.
         versions = [view.result.version for view in views if not (view.engine and view.engine.has_successor(settings))]
         try:
-            served = [
-                TritonControl(server).config(name, version, seconds) for version in (versions if views else [""])
-            ]
+            served = [TritonControl(server).config(name, version, seconds) for version in (versions if views else [""])]
         except TritonError as error:
             if error.code == "DEADLINE_EXCEEDED":  # Busy, and so not restarted.
                 return None
