@@ -46,7 +46,7 @@ def test_a_plan_with_other_weights_is_not_deployed(exported, repository, start_t
     triton = start_triton("explicit", "--load-model=*", *LOCAL_TRITON_ARGUMENTS)
     shutil.copy(tmp_path / "other" / name / "1/model.plan", repository / name / "1/model.plan")
     with staying_ready(triton), LocalSidecar(triton.address, tmp_path / "serve", ["--repository", repository]) as serve:
-        serve.wait_for(lambda: "another engine" in serve.log(), 60)
+        serve.wait_for(lambda: "another engine" in serve.log(), 120)
     assert limit(triton, name) == LIMIT
 
 

@@ -17,3 +17,8 @@ def built_with(plan: Path) -> str | None:
         return None
     is_known = len(header) == _VERSION.stop and header.startswith(_MAGICS) and header[_VERSION.start] > 0
     return ".".join(map(str, header[_VERSION])) if is_known else None
+
+
+def is_rtx(version: str | None) -> bool:
+    """TensorRT-RTX counts from 1, and no TensorRT so old wrote this header."""
+    return version is not None and int(version.partition(".")[0]) < 8

@@ -6,7 +6,7 @@ from validator.buckets.files import readable
 from validator.catalog.folder import ModelFolder
 from validator.engines import describe_plan, why_no_tensorrt
 from validator.engines.facts import PlanFacts
-from validator.engines.header import built_with
+from validator.engines.header import built_with, is_rtx
 from validator.errors import ValidatorError
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
@@ -34,8 +34,7 @@ def check_plan_versions(model: ModelFolder, release: str | None, version_compati
         # The server's GPU picks one of several plans, and may pick one that loads.
         may_load = len(others) < len(plans) or (version_compatible and bool(older))
         for shown, built in others.items():
-            # TensorRT-RTX counts from 1, and no TensorRT so old wrote this header.
-            product = "TensorRT-RTX" if _minor(built) < (8, 0) else "TensorRT"
+            product = "TensorRT-RTX" if is_rtx(built) else "TensorRT"
             advice = "rebuild it in that image"
             if shown in older:
                 flag = "" if version_compatible else ", and Triton and lint are told so (--version-compatible)"

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from validator.buckets.files import readable
 from validator.catalog.engine_files import engine_files
+from validator.engines.header import built_with, is_rtx
 from validator.errors import OtherEngine, Rejected
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.limits import without_cache
@@ -17,6 +18,10 @@ from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.measures import with_measure
 from validator.quarantine.state.store import LockedState
 from validator.system.memory import request_byte_limit
+
+_SECONDS = 3.0
+_SECONDS_TO_SPECIALISE = 45.0
+"""TensorRT-RTX compiles kernels for each shape in the background, and the fault may be only in those."""
 
 
 @contextmanager
@@ -57,14 +62,13 @@ def require_same_engine(locked: LockedState, triton: TritonControl, change: Chan
     served, folder = change.seen.served[model], change.seen.files[model].folder
     max_bytes = request_byte_limit(change.settings.max_request_bytes)
     for version in served.versions:
+        files = engine_files(folder, served.config, version)
+        seconds = _SECONDS_TO_SPECIALISE if any(is_rtx(built_with(file)) for file in files) else _SECONDS
         try:
-            if (
-                optional
-                and sum(file.stat().st_size for file in engine_files(folder, served.config, version)) > max_bytes
-            ):
+            if optional and sum(file.stat().st_size for file in files) > max_bytes:
                 raise Rejected(f"the plan of {model} is larger than `max_request_bytes`, so it is not compared")
             with private_copy(locked, triton, change, model, served.config, version) as name:
-                is_same = answers_alike(triton.server, served.config, version, name, max_bytes)
+                is_same = answers_alike(triton.server, served.config, version, name, max_bytes, seconds)
             if is_same is None:
                 raise Rejected(f"{model} may not be served as its files say, and no request showed that it is")
         except Rejected as rejection:

@@ -17,12 +17,15 @@ _LENGTHS = (1, 16, 64, 224, 512)
 """Tried for each variable dimension, until the engine takes one."""
 _ALIKE = 1e-3
 _GARBAGE = 0.1
-_SECONDS = 5.0
-"""How long the copy gets to show a fault that strikes only now and then, or only on specialised kernels."""
 
 
-def answers_alike(server: TritonServer, config: ModelConfig, version: str, copy: str, max_bytes: int) -> bool | None:
-    """In a full batch, which no client's request can join. None if the served model answered no request."""
+def answers_alike(
+    server: TritonServer, config: ModelConfig, version: str, copy: str, max_bytes: int, seconds: float
+) -> bool | None:
+    """In a full batch, which no client's request can join. None if the served model answered no request.
+
+    The copy gets `seconds` to show a fault that does not strike at once.
+    """
 
     def ask(name: str, inputs: Tensors) -> Tensors:
         return decode(server.infer(encode(name, version, inputs)))
@@ -43,7 +46,7 @@ def answers_alike(server: TritonServer, config: ModelConfig, version: str, copy:
         if (batch := _request(config, length, max_bytes)) is None:
             continue
         try:
-            served, deadline = ask(config.name, batch), time.monotonic() + _SECONDS
+            served, deadline = ask(config.name, batch), time.monotonic() + seconds
         except TritonUnreachable:
             raise
         except (TritonError, InferenceError) as error:
