@@ -26,6 +26,7 @@ from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.errors import TritonError, UsageError
+from validator.modelconfig import parse_config
 from validator.quarantine.state.store import Store
 from validator.results import Verdict
 
@@ -397,3 +398,15 @@ def test_a_dry_run_needs_no_state_folder(repository, triton, watch, tmp_path, ca
     sidecar.look()
     assert "+max_batch_size: 1" in caplog.text
     assert "dry run" in sidecar.statuses()["m"].detail
+
+
+@pytest.mark.slow
+def test_with_no_hashes_a_check_under_the_cap_is_no_trial_of_the_next_load(repository, triton, watch):
+    sidecar = watch(triton, repository=[])
+    sidecar.check()
+    sidecar.look()
+    under_cap = sidecar.check()
+    write_model(repository, "m", HEALTHY, version=2)
+    sidecar.server.load("m", parse_config(f'name: "m"\n{toy_config()}'.encode()))
+    sidecar.observe("m", [under_cap])
+    assert (served(sidecar.server, "m"), sidecar.statuses()["m"].reverts) == ([8], 0)

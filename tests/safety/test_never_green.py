@@ -12,8 +12,8 @@ import pytest
 from google.protobuf import json_format
 
 from tests.quarantine.rig import CACHE, command, tree, write_ensemble
-from tests.safety.rig import LOAD_ALL, answers_rightly, limit, load, served_config
-from tests.service.rig import EAGER, put_model
+from tests.safety.rig import LOAD_ALL, answers_rightly, client, limit, load, served_config
+from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import run_cli
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
@@ -117,6 +117,54 @@ class TestTheResponseCache:
         assert served_config(triton, "outer").response_cache.enable and answers_rightly(triton, "outer")
 
     @slow
+    def test_a_faulty_versions_number_is_remembered_through_a_roll_back(self, repository, start_triton, start_serve):
+        put_model(repository, "m", config=self.CONFIG)
+        put_model(repository, "m", Fault(), config=self.CONFIG, version=2)
+        triton = start_triton("explicit", CACHE, LOAD_ALL)
+        assert not answers_rightly(triton)
+        serve = start_serve(triton.address, "--repository", repository)
+        serve.wait_for(lambda: serve.metric("contained", model="m") and serve.result("m", "2"))
+        shutil.rmtree(repository / "m/2")
+        self.fix(repository, triton)
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        assert served_config(triton).response_cache.enable
+        self.fix(repository, triton, version=2)
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        assert answers_rightly(triton)
+
+    @slow
+    def test_an_ensemble_that_was_unloaded_or_is_deployed_again(self, repository, poisoned, start_serve):
+        triton = poisoned(Fault())
+        serve = start_serve(triton.address, "--repository", repository)
+        serve.wait_for(lambda: serve.metric("contained", model="m") and serve.result("m"))
+        with client(triton) as connection:
+            connection.unload_model("outer")
+        self.fix(repository, triton)
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        for _ in range(2):
+            load(triton, "outer")
+            serve.wait_for(lambda: serve.json("/gate")["passed"])
+            assert answers_rightly(triton, "outer")
+            write_ensemble(repository, "outer", "m", extra=CACHED)
+
+    @slow
+    @pytest.mark.parametrize("is_offline", [False, True])
+    def test_a_verified_release_leaves_it_off(self, repository, tmp_path, poisoned, cli, local_server, is_offline):
+        triton, report = poisoned(Fault()), tmp_path / "report.json"
+        before, server = tree(repository), None if is_offline else triton
+        assert cli("quarantine", "m", triton=triton)[0] == 0
+        replace_plan(repository, "m")
+        canary = ("canary", repository, *local_server, "--model", "m", "--max-batch-size", 8, "--json", report)
+        assert run_cli(*canary).returncode == 0
+        code, output = cli("release", "m", "--verified", report, triton=server)
+        assert (code, "run `release m`" in output) == (0, True), output
+        if is_offline:
+            load(triton, "outer")
+        assert answers_rightly(triton, "m") and answers_rightly(triton, "outer")
+        assert cli("release", "m", triton=server)[0] == 0
+        assert {name for name, content in tree(repository).items() if content != before[name]} == {"m/1/model.plan"}
+
+    @slow
     def test_a_dry_run_cannot_turn_it_off_and_does_not_pass(self, repository, poisoned, start_serve, cli):
         triton = poisoned(Fault())
         serve = start_serve(triton.address, "--repository", repository, "--dry-run")
@@ -144,6 +192,29 @@ def test_it_is_not_ready_until_a_lost_override_is_back(repository, start_triton,
         assert limit(triton) == 1
     finally:
         starting.join()
+
+
+@slow
+def test_a_fix_takes_no_readiness(repository, start_triton, start_serve):
+    put_model(repository, "m", Fault())
+    triton = start_triton("explicit", LOAD_ALL)
+    serve, statuses = start_serve(triton.address), set()
+    serve.wait_for(lambda: serve.request("/readyz")[0] == 200)
+    replace_plan(repository, "m")
+    load(triton)
+    serve.wait_for(lambda: statuses.add(serve.request("/readyz")[0]) or serve.json("/gate")["passed"])
+    assert statuses == {200}
+
+
+@slow
+def test_a_gate_waits_while_a_split_hides_a_new_plan(repository, start_triton, start_serve, cli):
+    put_model(repository, "m", reference=True)
+    triton = start_triton("explicit", LOAD_ALL)
+    assert cli("quarantine", "m", "--action", "split", triton=triton)[0] == 0
+    serve = start_serve(triton.address, "--repository", repository)
+    serve.wait_for(lambda: serve.json("/gate")["passed"])
+    replace_plan(repository, "m", NAN)
+    assert "has another plan on disk" in serve.json("/gate")["reason"]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 
 import pytest
@@ -11,7 +12,8 @@ from tests.safety.rig import LOAD_ALL, answers_rightly, limit, load, staying_rea
 from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
 from validator.demo.faults import Fault
-from validator.demo.toy_model import toy_config, toy_onnx
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 
 slow = pytest.mark.slow
 WRONG_ALONE = Fault(from_size=1, to_size=1)
@@ -153,3 +155,24 @@ def test_no_name_or_comment_sends_an_escape_code_to_the_terminal(repository, cli
     outputs = [cli(*words)[1] for words in (["quarantine", name], ["status"], ["release", name, "--force"])]
     assert [sorted(set(output) & set("\x1b\x9b\x07")) for output in outputs] == [[], [], []]
     assert '--- "a/m\\033[2J\\302\\233/config.pbtxt"' in outputs[2]
+
+
+@slow
+def test_a_model_without_a_folder_can_be_unloaded_and_forgotten(repository, start_triton, cli):
+    put_model(repository, "m", Fault())
+    triton = start_triton("explicit", LOAD_ALL)
+    shutil.rmtree(repository / "m")
+    assert cli("quarantine", "m", "--action", "unload", triton=triton)[0] == 0
+    assert cli("release", "m", "--forget", triton=triton)[0] == 0
+    assert cli("status")[1] == "Nothing is quarantined.\n"
+
+
+@slow
+def test_a_neighbour_with_random_answers_holds_up_no_cap(repository, start_triton, cli):
+    put_model(repository, "m", Fault())
+    sampler = compile_graph("sampler (float[batch, 64] x) => (float[batch, 64] y) { y = RandomNormalLike(x) }")
+    write_model(repository, "sampler", StandIn(sampler), reference=False)
+    write_ensemble(repository, "outer", "m", "sampler")
+    triton = start_triton("explicit", LOAD_ALL)
+    (repository / "sampler/1/model.plan").touch()
+    assert (cli("quarantine", "m", triton=triton)[0], limit(triton)) == (0, 1)

@@ -16,6 +16,7 @@ from validator.quarantine.observe import World, observe
 from validator.quarantine.reconcile import changing, impose, lift, prepare, reconcile, whom_it_hits
 from validator.quarantine.repositories import Repositories, key_for
 from validator.quarantine.rules import policy
+from validator.quarantine.rules.caches import stale_caches
 from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.findings import faults_in, retired
 from validator.quarantine.rules.proof import require_one_plan, require_proof
@@ -27,6 +28,7 @@ from validator.settings import Settings
 from validator.system.files import require_outside
 from validator.triton.server import TritonServer
 
+_PROVEN = "a report shows the engine right at full size"
 _UNTRIED = (
     "No server was asked. If the engine has no profile that admits the cap, Triton will not start until you release it."
 )
@@ -119,16 +121,22 @@ class Operator:
         with changing(self._store, self._settings.load_timeout) as locked, self._recording(model):
             change = self._plan_release(locked.state, model, report, force, forget)
             if (before := self._find(locked.state, model)) and before.held:
-                why = "by hand, without proof" if force or forget else "a report shows the engine right at full size"
+                why = "by hand, without proof" if force or forget else _PROVEN
                 why = policy.BECAME_ENSEMBLE if change.became_ensemble else why
                 why = "the response cache goes on again, by hand" if before.is_only_cache else why
-                record = lift(change.record, why, locked, self._world, patient=True).record
+                try:
+                    record = lift(change.record, why, locked, self._world, patient=True).record
+                except Rejected:
+                    locked.put(replace(locked.saved(before), desired=before.desired))
+                    raise
             else:
                 record = reconcile(change.record, locked, self._world, patient=True).record
             if forget:
                 self._forget(locked, model)
             elif record.desired.proven or change.became_ensemble:
                 self._revise_findings(locked, model, retired)
+            if before and before.is_only_cache:
+                self._revise_findings(locked, model, lambda each: replace(each, spoilt_cache=False))
             now = observe(record, locked.state, self._world)
             if self._recorder and record.status.effect == "served":
                 self._recorder.read(model)
@@ -205,6 +213,11 @@ class Operator:
             require_one_plan(change.seen.plans)
             require_proof(before, faults_in(self._findings(state, model)), engines, limit, report)
             record = record.with_desired(proven=tuple(sorted(hashes_of(engines))))
+            spoilt = {*before.desired.versions, *(each.result.version for each in self._findings(state, model))}
+            if stale := stale_caches(Change(record, change.seen, self._settings), spoilt):
+                proven = before.with_desired(proven=record.desired.proven)
+                asked = policy.without_caches(proven, stale, record.desired.proven, _PROVEN, time.time())
+                return prepare(asked, state, self._world)
         return Change(record, change.seen, self._settings)
 
     def _withdraw(self, locked: LockedState, record: Quarantine, before: Quarantine | None) -> None:

@@ -51,7 +51,7 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     # Only in explicit mode can we learn whether a plan that replaced the faulty one is being served.
     if record.desired.by_hand and (change.seen.mode == "explicit" or not change.seen.doubted):
         record = policy.about(record, hashes_of(change.engines))
-    served = change.served.versions if change.served else ()
+    served = change.served.versions if change.served else change.coming(record.model)
     record = record.with_desired(versions=tuple(sorted({*record.desired.versions, *served})))
     # Gross errors call for a cap of 1 whether or not the engine takes a single row.
     is_guess = any(each.result.gross_errors for each in state.findings if each.key.model == record.model)

@@ -78,7 +78,7 @@ class QuarantineController:
         self._model(name).was_faulty |= bool(self.findings.current(name))
         if self._serves_onnx(name):
             return
-        self._model(name).spoilt |= self.findings.reloaded_versions(name)
+        self._model(name).spoilt |= self.findings.spoilt_versions(name)
         self.findings.weigh(name, fresh)
         if self._explicit is None and self.findings.current(name):
             self._explicit = TritonControl(self._server, self._settings).explicit
@@ -159,13 +159,15 @@ class QuarantineController:
         return bool(self._explicit) or any(record.applied.explicit for record in self._stored.values())
 
     def overrides(self) -> dict[str, Measure]:
-        """The measures that a restart of Triton loses. One is not missed where a hash shows another engine."""
+        """The measures that a restart of Triton loses."""
         return {
             name: record.measure
             for name, model in self._models.items()
             if (record := model.record) and record.measure and record.applied.by_override and record.action != "uncache"
-            if not (record.status.on_trial and record.desired.engines)
         }
+
+    def stale_caches(self) -> dict[str, tuple[str, ...]]:
+        return {name: record.desired.wanted.stale for name, record in self._stored.items() if record.is_only_cache}
 
     def limits_by_hand(self) -> dict[str, int]:
         """Of the quarantines that an operator made, with 0 where no size is kept."""
@@ -191,7 +193,7 @@ class QuarantineController:
                 return  # It was forgotten while we waited for the lock.
             faults = faults_in(self.findings.of(name))
             is_proven = all(policy.is_proof(self._stored.get(name), result, faults) for result in verdicts)
-            world = self._world_to_change(name, trial_over and not is_proven)
+            world = self._world_to_change(name, trial_over and not is_proven and not self._was_capped(name))
             if loads != self._loads.serials(name):
                 return  # Its files have come into view, and may be a fix. That brings a new check.
             self._watch_for_polling(name, world)
@@ -204,6 +206,11 @@ class QuarantineController:
         model.unanswered = (verdicts, self._loads.serials(name)) if model.problem else None
         if model.problem and not model.record:
             self.findings.revise(name, lambda finding: replace(finding, note=model.problem))
+
+    def _was_capped(self, name: str) -> bool:
+        """When it was checked. That says nothing of an engine that has been loaded with its full limit since."""
+        measure, engines = self._stored[name].measure if name in self._stored else None, self._loads.engines.get(name)
+        return bool(measure and engines and 0 < engines[0].model.config.max_batch_size <= measure.limit)
 
     def _tend(self, name: str, index: Sequence[IndexEntry]) -> None:
         model, stored, world = self._model(name), self._stored.get(name), self._world(name)

@@ -71,11 +71,17 @@ class FindingLog:
     def revise(self, name: str, change: Callable[[Finding], Finding]) -> None:
         self._set(name, [change(finding) if finding.current else finding for finding in self.of(name)])
 
-    def reloaded_versions(self, name: str) -> set[str]:
-        """Of the faulty engines, those that Triton has since loaded again or replaced."""
-        faults = [each for each in self.current(name) if each.result.verdict.faulty]
+    def spoilt_versions(self, name: str) -> set[str]:
+        """Those of faulty engines that Triton has since reloaded or replaced, or whose number is served again."""
         served = {engine.model.version for engine in self._loads.engines.get(name, ())}
-        return {v for each in faults if (v := each.result.version) not in served or self._was_reloaded(each, v)}
+
+        def is_spoilt(finding: Finding, version: str) -> bool:
+            if finding.current:
+                return version not in served or self._was_reloaded(finding, version)
+            return finding.spoilt_cache and version in served
+
+        faults = (each for each in self.of(name) if each.result.verdict.faulty)
+        return {each.result.version for each in faults if is_spoilt(each, each.result.version)}
 
     def add_hashes(self, name: str) -> None:
         """To what was found while a bucket could not be read. Only its hash will tell that engine from a fix."""
@@ -127,9 +133,9 @@ class FindingLog:
         result, now = replace(without_arrays(result), capped_from=None), time.time()
         engine = self._loads.engine((result.name, result.version))
         in_doubt = bool(engine and engine.may_be_replaced(self._settings))
-        return Finding(
-            key, result, now, executions=executions, counted_at=now, judged_by=judged_by, hash_in_doubt=in_doubt
-        )
+        cached = bool(engine and engine.model.config.response_cache.enable)
+        finding = Finding(key, result, now, executions=executions, counted_at=now, judged_by=judged_by)
+        return replace(finding, hash_in_doubt=in_doubt, spoilt_cache=cached)
 
     def _was_reloaded(self, known: Finding, version: str) -> bool:
         engine = self._loads.engine((known.key.model, version))

@@ -40,7 +40,7 @@ class Response:
         trial_over: bool,
         spoilt: Collection[str],
     ) -> None:
-        """`spoilt` has the versions that were faulty, and have been loaded again since."""
+        """`spoilt` has the versions whose response cache may be stale."""
         name, locked, faults = self._name, self._locked, faults_in(self._findings.of(self._name))
         wanted = policy.desired(record, standing, self._settings.for_model(name), was_faulty, faults)
         if not isinstance(wanted, str):
@@ -87,7 +87,7 @@ class Response:
             self.release(record, "a private copy of the new engine is right at full size")
 
     def release(self, record: Quarantine, why: str, spoilt: Collection[str] = ()) -> None:
-        if not self._turn_caches_off(record, why, {*spoilt, *record.desired.versions}):
+        if not self._turn_caches_off(record, why, {*spoilt, *record.desired.versions * record.holds_engine}):
             self._lift(record, "no cache can hold the faulty engine's answers" if record.is_only_cache else why)
 
     def _lift(self, record: Quarantine, why: str) -> None:

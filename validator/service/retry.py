@@ -30,7 +30,7 @@ class RetryState:
     """Verdicts that could not be acted on, and the loads that they are about."""
     was_faulty: bool = False
     spoilt: set[str] = field(default_factory=set)
-    """Versions that were faulty and have been loaded again, until that is acted on."""
+    """Versions whose response cache may be stale, until that is acted on."""
     was_replaced: bool = False
     """When it was last tended, Triton served another engine than the one on disk."""
     trial_began: float | None = None

@@ -41,6 +41,10 @@ class Snapshot:
     quarantines: Mapping[str, QuarantineStatus] = field(default_factory=dict)
     overrides: Mapping[str, Measure] = field(default_factory=dict)
     """The quarantines that only Triton's memory holds."""
+    outages: int = 0
+    """How often Triton has gone away."""
+    stale_caches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By released model, as in `Measure.stale`."""
     takes_load_calls: bool = False
     held_back: frozenset[str] = frozenset()
     loading: bool = False

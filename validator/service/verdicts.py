@@ -52,7 +52,9 @@ class VerdictTable:
         known = {name: faults for name, faults in self._controller.known_faults().items() if concerns_us(name)}
         unserved = {**self._loads.settled, **{result.name: (result,) for result in self.failed_loads}}
         out_of_service = filter(self._controller.is_quarantined, known.keys() - self._loads.engines.keys())
-        unserved |= {name: known[name] for name in out_of_service}
+        for name in out_of_service:
+            in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
+            unserved[name] = (*(each for each in in_doubt if each.version), *known[name])
         views = {
             (result.name, result.version): ModelView(result, tally=self._tally(result))
             for results in unserved.values()

@@ -51,6 +51,7 @@ class Worker:
         self._triton_error: str | None = Snapshot().triton_error
         self._next_look = 0.0
         self._next_load = 0.0
+        self._outages = 0
         self._gave_way = False
         self._said_stretched = False
         self._beat_at = time.monotonic()
@@ -188,6 +189,7 @@ class Worker:
         if str(error).partition("(")[0] != (self._triton_error or "").partition("(")[0]:
             log.warning("%s. Trying again until it answers", error)
         if error.code != "DEADLINE_EXCEEDED":
+            self._outages += 1
             self._loads.doubt_all()
             self.controller.lose_triton()
         if "refused" in error.detail.lower():
@@ -220,6 +222,8 @@ class Worker:
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
             overrides=self.controller.overrides(),
+            outages=self._outages,
+            stale_caches=self.controller.stale_caches(),
             takes_load_calls=self.controller.takes_load_calls(),
             held_back=frozenset(filter(self.controller.holds_back, listed)),
             loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),

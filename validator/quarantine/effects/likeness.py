@@ -22,7 +22,7 @@ _GARBAGE = 0.1
 def answers_alike(
     server: TritonServer, config: ModelConfig, version: str, copy: str, max_bytes: int, seconds: float
 ) -> bool | None:
-    """In a full batch, which no client's request can join. None if the served model answered no request.
+    """In a full batch, which no client can join. None if no request ran, or the copy's answers are random.
 
     The copy gets `seconds` to show a fault that does not strike at once.
     """
@@ -55,7 +55,7 @@ def answers_alike(
         try:
             while not is_alike(batch, served):
                 if time.monotonic() > deadline:
-                    return False
+                    return None if _distance(ask(copy, batch), ask(copy, batch)) > _ALIKE else False
                 time.sleep(0.1)
                 served = ask(config.name, batch)
         except TritonUnreachable:

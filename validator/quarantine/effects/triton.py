@@ -29,10 +29,10 @@ class TritonControl:
         settings = self._settings
         return settings.control_mode == "explicit" if settings and settings.dry_run else self.server.is_explicit()
 
-    def config(self, name: str, version: str = "", timeout: float | None = None) -> ModelConfig | None:
+    def config(self, name: str, timeout: float | None = None) -> ModelConfig | None:
         """None if it is not served."""
         try:
-            return self.server.config(name, version, timeout)
+            return self.server.config(name, timeout=timeout)
         except TritonUnreachable:
             raise
         except TritonError as error:

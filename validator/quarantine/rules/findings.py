@@ -73,6 +73,7 @@ def weighed(known: Finding | None, sighting: Finding, reloaded: bool) -> Finding
         unchanged = (_substance(result), _substance(beneath)) == (_substance(known.result), _substance(known.beneath))
         if unchanged and known.judged_by == sighting.judged_by and not reloaded:
             return replace(known, acquittals=0)
+        sighting = replace(sighting, spoilt_cache=sighting.spoilt_cache or known.spoilt_cache)
         return replace(sighting, result=result, beneath=beneath, since=known.since, note=known.note)
     if not _answers(fresh, known.result):
         return replace(known, acquittals=0)

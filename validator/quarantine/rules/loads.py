@@ -67,7 +67,8 @@ class Loads:
             if name not in self._served and unloaded.isdisjoint(self._below(name)):
                 yield from self._keep_engines(self._below(name))
                 yield from self._shield_members(name)
-                yield Load(name, optional=name != record.model)
+                has_no_folder = bool(record.key.repositories) and name not in self._files
+                yield Load(name, optional=name != record.model or has_no_folder)
 
     def rearming(self) -> Iterator[Action]:
         for name in sorted(self._overridden.intersection(self._files, self._served)):
@@ -167,7 +168,7 @@ class Loads:
     def _deploys(self, name: str) -> bool:
         """A release may bring in the engines that it has proof for, and a new engine ends a fallback or a split."""
         change, record = self._change, self._change.record
-        if name != record.model or record.measure:
+        if name != record.model or record.action not in (None, "uncache"):
             return False
         hashes = hashes_of(change.seen.engines)
         ended = record.held and record.desired.wanted.action in ("fallback", "split") and change.has_successor

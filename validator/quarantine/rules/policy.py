@@ -136,13 +136,15 @@ def without_caches(
 ) -> Quarantine:
     """A release that leaves those caches off."""
     if not record.is_only_cache:
-        record = replace(record, desired=Desired(record.desired.wanted, why, now)).with_applied(reverts=0)
+        desired = Desired(record.desired.wanted, why, now, proven=record.desired.proven)
+        record = replace(record, desired=desired).with_applied(reverts=0)
     return record.with_desired(wanted=Measure("uncache", stale=stale), engines=tuple(sorted(engines)))
 
 
 def rolled_back(record: Quarantine, why: str, now: float) -> Quarantine:
     obstacle = f"{why}; so it was rolled back." if record.held else ""
-    earlier = None if record.is_only_cache else record.applied.earlier  # That would quarantine a sound engine.
+    # After a check of the served engine, going back would quarantine a sound one.
+    earlier = None if record.is_only_cache and not record.desired.proven else record.applied.earlier
     back = record.with_applied(measure=earlier, earlier=None, trying=False)
     back = back.with_applied(obstacle=obstacle, retry_at=now + RETRY_SECONDS)
     return back.with_desired(phase="held", proven=()).with_status(effect="pending")

@@ -54,7 +54,7 @@ def require_proof(
         if (largest := max(confirmed, default=0)) < needed:
             raise Refused(
                 f"the report confirms {which} only up to batch {largest}, and the release allows {needed}; "
-                "check it with its original config"
+                f"check it with `canary --max-batch-size {needed}`"
             )
         if missed := sorted(size for size in sizes_seen_wrong(faults) - confirmed if size <= needed):
             raise Refused(

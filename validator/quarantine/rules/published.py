@@ -39,9 +39,10 @@ def _beside_cache(record: Quarantine, result: ModelResult) -> ModelResult:
 
 def _under(record: Quarantine, result: ModelResult, is_new_engine: bool) -> ModelResult:
     if result.verdict is Verdict.HEALTHY and is_new_engine and not policy.ran_at_full_size(record, [result]):
+        canary = f"canary --max-batch-size {record.applied.original_limit or 'LIMIT'} --json REPORT"
         reason = (
             f"a new engine is right up to the cap of {result.max_batch_size}, which proves nothing about larger "
-            "batches; check it with `canary`, then `release --verified` with that report"
+            f"batches; check it with `{canary}`, then `release --verified REPORT`"
         )
         return replace(result, verdict=Verdict.INCONCLUSIVE, reason=reason)
     if not (result.verdict.faulty and record.measure and status_of(record).in_effect):

@@ -11,6 +11,7 @@ from validator.quarantine.state.record import Edit
 EDIT_KEY = "triton_validator_edit"
 EDIT_LINE = f'parameters {{ key: "{EDIT_KEY}" value {{ string_value: "1" }} }}'
 """Makes our file differ from the same change made upstream, which Triton would otherwise apply in place."""
+_UPSTREAM_LINE = EDIT_LINE.replace('"1"', '"upstream"')
 _EDIT_ENTRY = re.compile(rf'parameters[\s:]*{{\s*key[\s:]*"{EDIT_KEY}"[^{{}}]*{{[^{{}}]*}}\s*}}(\r?\n)?')
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 
@@ -28,10 +29,10 @@ def patch_of(edit: Edit) -> str:
 def upstream_patch(edit: Edit) -> str:
     """Never gives the config that we wrote. An edit from state that has no parameter of ours gets one here."""
     written = edit.written or ""
-    if EDIT_KEY in written:
+    if EDIT_KEY in written and _UPSTREAM_LINE not in written:
         return patch_of(replace(edit, written=without_edit_line(written)))
     is_safe = edit.deployed or "ensemble_scheduling" in written
-    return patch_of(edit if is_safe else replace(edit, written=f"{EDIT_LINE}\n{written}"))
+    return patch_of(edit if is_safe else replace(edit, written=f"{_UPSTREAM_LINE}\n{written}"))
 
 
 def without_edit_line(text: str) -> str:

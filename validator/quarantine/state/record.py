@@ -211,6 +211,8 @@ class Finding:
     """The fingerprint of the settings under which it was found."""
     hash_in_doubt: bool = False
     """The plan may have been replaced after a load that nobody saw."""
+    spoilt_cache: bool = False
+    """A response cache may hold its answers, under its version."""
     acquittals: int = 0
     beneath: ModelResult | None = None
     """The batch fault of an engine that is also `wrong`, which stands again if that verdict is overturned."""

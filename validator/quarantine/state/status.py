@@ -15,6 +15,7 @@ FOLDER_GONE = (
     "Its folder is gone, and Triton still serves the split from memory. "
     "Release again once it is unloaded, or its folder is back."
 )
+_MASKED = "Triton ignores changes to the model's files until this change ends. If it was cut short, run it again."
 
 _Keyed = TypeVar("_Keyed", Quarantine, Finding)
 
@@ -35,6 +36,7 @@ class QuarantineStatus:
 def status_of(record: Quarantine) -> QuarantineStatus:
     applied, status = record.applied, record.status
     releasing = "The release is not in effect yet." * (not record.held and status.effect == "pending")
+    masked = _MASKED * bool(applied.masks)
     detail = ON_TRIAL if status.on_trial else status.detail
     return QuarantineStatus(
         model=record.model,
@@ -42,7 +44,7 @@ def status_of(record: Quarantine) -> QuarantineStatus:
         in_effect=record.action not in (None, "uncache") and status.effect == "served",
         pending=status.effect == "pending" or bool(applied.obstacle),
         reverts=applied.reverts,
-        detail=" ".join(filter(None, (_cache_note(record), applied.obstacle, releasing, detail))),
+        detail=" ".join(filter(None, (_cache_note(record), masked, applied.obstacle, releasing, detail))),
         ensembles=status.ensembles,
     )
 

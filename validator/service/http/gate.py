@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from validator.buckets.files import refresh
+from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder, versions_on_disk
 from validator.catalog.served import ServedModel, discover
 from validator.catalog.shadows import shadows_of
@@ -135,6 +136,10 @@ def _outdated(
     for key, view in views.items():
         if view.engine and key not in served:
             yield key[0], f"version {key[1]} is no longer served"
+    for name in filter(matters, snapshot.stale_caches):
+        for version, _, cached in (entry.partition(":") for entry in snapshot.stale_caches[name]):
+            if (cached, version) in counters and server.config(cached, version).response_cache.enable:
+                yield name, f"may have a faulty engine's answers in the response cache of {cached}"
     for key, model in served.items():
         if why := _why_outdated(model, views.get(key), counters, settings) or _newer_on_disk(model, served, settings):
             yield model.name, f"version {model.version} {why}"
@@ -150,9 +155,18 @@ def _why_outdated(
         return "has no statistics, so a reload could not be seen"
     if view.stale or view.engine.model.config != model.config or counted.is_reset_since(view.counters):
         return "was reloaded after its last check"
-    if view.engine.has_successor(settings):
+    if view.engine.has_successor(settings) or _is_behind_its_plan(model, settings):
         return "has another plan on disk, which Triton has not loaded yet"
     return None
+
+
+def _is_behind_its_plan(model: ServedModel, settings: Settings) -> bool:
+    """A split serves a copy, which a deployment does not replace."""
+    if model.config.name == model.name:
+        return False
+    folders = (model_folder(settings.repository, name) for name in (model.name, model.config.name))
+    own, copied = (engine_sha256(engine_files(folder, model.config, model.version)) for folder in folders)
+    return own not in (None, copied)
 
 
 def _newer_on_disk(model: ServedModel, served: Mapping[Key, ServedModel], settings: Settings) -> str | None:

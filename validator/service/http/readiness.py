@@ -1,42 +1,56 @@
-"""The one thing that takes readiness back: Triton has lost a quarantine that only its memory held.
+"""The one thing that takes readiness back: a restart has cost Triton a quarantine that only its memory held.
 
-Triton is asked at each request, since it can restart and answer wrongly before the worker looks again.
+A mere load does not, since a deployment reaches all replicas at once and would drain them together.
 """
 
+import threading
 import time
 
-from validator.errors import TritonError
+from validator.errors import TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.state.record import Measure
 from validator.service.snapshot import Snapshot
-from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 _SECONDS = 3.0
 """For all the calls together, well inside a probe's timeout."""
 
 
-def why_unguarded(snapshot: Snapshot, server: TritonServer, settings: Settings) -> str | None:
-    deadline = time.monotonic() + _SECONDS
-    for name, measure in snapshot.overrides.items():
-        seconds = max(0.001, deadline - time.monotonic())
-        views = [view for view in snapshot.views if view.result.name == name]
-        # Another plan on disk is a deployment, which reaches all replicas at once and must not drain them.
-        versions = [view.result.version for view in views if not (view.engine and view.engine.has_successor(settings))]
-        try:
-            served = [TritonControl(server).config(name, version, seconds) for version in (versions if views else [""])]
-        except TritonError as error:
-            if error.code == "DEADLINE_EXCEEDED":  # Busy, and so not restarted.
-                return None
-            return f"Triton will come back without the {measure} of {name}: {error}"
-        if any(config and not _holds(measure, config) for config in served):
-            return f"Triton has lost the {measure} of {name}, and it is not back yet"
-    return None
+class RestartWatch:
+    """Triton is asked at each request, since it can go and come back before the worker looks again."""
+
+    def __init__(self, server: TritonServer) -> None:
+        self._triton, self._lock = TritonControl(server), threading.Lock()
+        self._outages = 0
+        self._lost: set[str] = set()
+        """Models whose quarantine has not been seen since Triton went away."""
+
+    def why_not_ready(self, snapshot: Snapshot) -> str | None:
+        overrides, deadline = snapshot.overrides, time.monotonic() + _SECONDS
+        with self._lock:
+            if snapshot.outages > self._outages:
+                self._outages, self._lost = snapshot.outages, set(overrides)
+            self._lost &= overrides.keys()
+            try:
+                for name in sorted(self._lost) or list(overrides)[:1]:
+                    served = self._triton.config(name, timeout=max(0.001, deadline - time.monotonic()))
+                    if _holds(overrides[name], served):
+                        self._lost.discard(name)
+                    elif served and name in self._lost:
+                        return f"Triton has lost the {overrides[name]} of {name}, and it is not back yet"
+            except TritonError as error:
+                if isinstance(error, TritonUnreachable) and error.code != "DEADLINE_EXCEEDED":
+                    self._lost = set(overrides)
+                if self._lost:
+                    return f"Triton comes back without the quarantine of {min(self._lost)}: {error}"
+        return None
 
 
-def _holds(measure: Measure, served: ModelConfig) -> bool:
-    if measure.action == "fallback":
-        return not uses_tensorrt(served)
-    return measure.action == "cap" and 0 < int(served.max_batch_size) <= measure.limit
+def _holds(measure: Measure, served: ModelConfig | None) -> bool:
+    if served is None or measure.action == "unload":
+        return served is None and measure.action == "unload"
+    return (
+        not uses_tensorrt(served) if measure.action == "fallback" else 0 < int(served.max_batch_size) <= measure.limit
+    )

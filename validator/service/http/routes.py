@@ -16,7 +16,7 @@ from validator.results.codec import report_json, result_json
 from validator.service.http.faults import FaultLabeller
 from validator.service.http.gate import Decision, decide, why_not_proven
 from validator.service.http.metrics import registry_for
-from validator.service.http.readiness import why_unguarded
+from validator.service.http.readiness import RestartWatch
 from validator.service.snapshot import Snapshot
 from validator.settings import Settings
 from validator.triton.server import TritonServer
@@ -67,7 +67,7 @@ class Routes:
         """`server` is a connection of the routes' own, with a short deadline."""
         self._worker, self._server, self._settings = worker, server, settings
         self._registry = registry_for(lambda: worker.snapshot, FaultLabeller(settings))
-        self._has_been_proven = False
+        self._restarts, self._has_been_proven = RestartWatch(server), False
         self.by_path: Mapping[str, Mapping[str, Route]] = {
             "/metrics": {"GET": self._metrics},
             "/healthz": {"GET": self._health},
@@ -99,7 +99,7 @@ class Routes:
                 self._has_been_proven = True
             has_been_ready = self._has_been_proven
         if has_been_ready or reason is None:
-            reason = why_unguarded(snapshot, self._server, self._settings)
+            reason = self._restarts.why_not_ready(snapshot)
         if reason is None:
             return text(HTTPStatus.OK, "ready")
         return text(HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {reason}")
