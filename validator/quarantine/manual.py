@@ -127,7 +127,7 @@ class Operator:
                 try:
                     record = lift(change.record, why, locked, self._world, patient=True).record
                 except Rejected:
-                    locked.put(replace(locked.saved(before), desired=before.desired))
+                    self._withdraw(locked, locked.saved(before), before)
                     raise
             else:
                 record = reconcile(change.record, locked, self._world, patient=True).record
