@@ -19,10 +19,6 @@ from validator.quarantine.rules.measures import with_measure
 from validator.quarantine.state.store import LockedState
 from validator.system.memory import request_byte_limit
 
-_SECONDS = 3.0
-_SECONDS_TO_SPECIALISE = 45.0
-"""TensorRT-RTX compiles kernels for each shape in the background, and the fault may be only in those."""
-
 
 @contextmanager
 def private_copy(
@@ -63,12 +59,13 @@ def require_same_engine(locked: LockedState, triton: TritonControl, change: Chan
     max_bytes = request_byte_limit(change.settings.max_request_bytes)
     for version in served.versions:
         files = engine_files(folder, served.config, version)
-        seconds = _SECONDS_TO_SPECIALISE if any(is_rtx(built_with(file)) for file in files) else _SECONDS
+        # TensorRT-RTX compiles kernels while it serves, and a fault may be only in those.
+        fixed_kernels = not any(is_rtx(built_with(file)) for file in files)
         try:
             if optional and sum(file.stat().st_size for file in files) > max_bytes:
                 raise Rejected(f"the plan of {model} is larger than `max_request_bytes`, so it is not compared")
             with private_copy(locked, triton, change, model, served.config, version) as name:
-                is_same = answers_alike(triton.server, served.config, version, name, max_bytes, seconds)
+                is_same = answers_alike(triton.server, served.config, version, name, max_bytes, fixed_kernels)
             if is_same is None:
                 raise Rejected(f"{model} may not be served as its files say, and no request showed that it is")
         except Rejected as rejection:

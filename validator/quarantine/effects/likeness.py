@@ -16,60 +16,69 @@ from validator.triton.server import TritonServer
 _LENGTHS = (1, 16, 64, 224, 512)
 """Tried for each variable dimension, until the engine takes one."""
 _ALIKE = 1e-3
+_SAME_NETWORK = 0.03
 _GARBAGE = 0.1
+_SECONDS = 3.0
+"""For the copy to show a fault that does not strike at once."""
 
 
 def answers_alike(
-    server: TritonServer, config: ModelConfig, version: str, copy: str, max_bytes: int, seconds: float
+    server: TritonServer, config: ModelConfig, version: str, copy: str, max_bytes: int, fixed_kernels: bool
 ) -> bool | None:
-    """In a full batch, which no client can join. None if no request ran, or the copy's answers are random.
+    """In a full batch, which no client can join. None if the answers cannot tell.
 
-    The copy gets `seconds` to show a fault that does not strike at once.
+    Without `fixed_kernels`, two loads of one plan may differ in batches, so only another network is told apart.
     """
 
     def ask(name: str, inputs: Tensors) -> Tensors:
         return decode(server.infer(encode(name, version, inputs)))
 
-    def is_alike(batch: Tensors, served: Tensors) -> bool:
-        in_batch = ask(copy, batch)
+    def is_alike(batch: Tensors, served: Tensors) -> bool | None:
+        in_batch, rows = ask(copy, batch), range(config.max_batch_size)
         if _distance(in_batch, served) <= _ALIKE:
             return True
-        if not config.max_batch_size:
+        if not rows:
             return False
-        # Garbage need not repeat, so an engine that gives it is known by its answer to one row.
-        alone = ask(copy, _last_row(batch))
-        is_garbage = _distance(alone, _last_row(in_batch)) > _GARBAGE
-        return is_garbage and any(_distance(alone, ask(config.name, _last_row(batch))) <= _ALIKE for _ in range(8))
+        row = max(rows, key=lambda row: _distance(_row(in_batch, row), _row(served, row)))
+        alone = ask(copy, _row(batch, row))
+        if all(_distance(alone, ask(config.name, _row(batch, row))) > _SAME_NETWORK for _ in range(8)):
+            return False
+        if _distance(alone, _row(in_batch, row)) > _GARBAGE:
+            return True  # Garbage need not repeat, so it is enough that the copy gives some too.
+        return False if fixed_kernels else None
+
+    def compare(length: int) -> bool | None:
+        """On fresh inputs each time, since a buffer that the engine fails to write may still hold the last answer."""
+        deadline = time.monotonic() + _SECONDS
+        while batch := _request(config, length, max_bytes):
+            served = ask(config.name, batch)
+            try:
+                if (found := is_alike(batch, served)) is not False:
+                    return found
+            except TritonError as error:
+                if is_outside_profiles(str(error)):
+                    return False
+                raise
+            if time.monotonic() > deadline:
+                is_random = _distance(ask(copy, batch), ask(copy, batch)) > _ALIKE
+                return None if is_random else False
+            time.sleep(0.1)
+        return None
 
     lengths = list(_LENGTHS)
     for length in lengths:
-        if (batch := _request(config, length, max_bytes)) is None:
-            continue
         try:
-            served, deadline = ask(config.name, batch), time.monotonic() + seconds
+            if _request(config, length, max_bytes):
+                return compare(length)
         except TritonUnreachable:
             raise
         except (TritonError, InferenceError) as error:
             lengths += [end for end in profile_ends(str(error)) if end not in lengths]
-            continue
-        try:
-            while not is_alike(batch, served):
-                if time.monotonic() > deadline:
-                    return None if _distance(ask(copy, batch), ask(copy, batch)) > _ALIKE else False
-                time.sleep(0.1)
-                served = ask(config.name, batch)
-        except TritonUnreachable:
-            raise
-        except (TritonError, InferenceError) as error:
-            if is_outside_profiles(str(error)):
-                return False
-            continue
-        return True
     return None
 
 
-def _last_row(tensors: Tensors) -> Tensors:
-    return {name: values[-1:] for name, values in tensors.items()}
+def _row(tensors: Tensors, row: int) -> Tensors:
+    return {name: values[row : row + 1] for name, values in tensors.items()}
 
 
 def _request(config: ModelConfig, length: int, max_bytes: int) -> Tensors | None:
