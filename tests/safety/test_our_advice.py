@@ -187,3 +187,13 @@ def test_a_dry_run_follows_an_override_that_a_command_made(repository, tmp_path,
     serve.wait_for(lambda: serve.metric("contained", model="m") and serve.result("m"))
     serve.wait_for(lambda: serve.metric("fault_info", model="m", remedy="cap", action="cap"))
     assert json.loads(cli("status", "--json", "-")[1])["quarantines"][0]["pending"] is False
+
+
+@slow
+@pytest.mark.parametrize(("told", "remedy"), [("auto", "cap"), ("explicit", "cap"), ("poll", "patch")])
+def test_a_dry_run_rules_out_a_cap_only_when_told_the_mode(repository, start_triton, start_serve, told, remedy):
+    put_model(repository, "m", Fault())
+    triton = start_triton("poll") if told == "poll" else start_triton("explicit", LOAD_ALL)
+    serve = start_serve(triton.address, "--repository", repository, "--dry-run", edit_files=False, control_mode=told)
+    serve.wait_for(lambda: serve.metric("fault_info", model="m"))
+    assert serve.metric("fault_info", model="m", remedy=remedy) == 1

@@ -154,9 +154,14 @@ class QuarantineController:
                 statuses[name] = replace(statuses[name], pending=True, detail=model.problem)
         return statuses
 
-    def takes_load_calls(self) -> bool:
-        """As far as is known. This asks nobody."""
-        return bool(self._explicit) or any(record.applied.explicit for record in self._stored.values())
+    def takes_load_calls(self) -> bool | None:
+        """None if that is not known. This asks nobody."""
+        if self._explicit or any(record.applied.explicit for record in self._stored.values()):
+            return True
+        told = self._settings.control_mode
+        if told == "auto":
+            return None if self._settings.dry_run else self._explicit
+        return told == "explicit" and self._explicit is None
 
     def overrides(self) -> dict[str, Measure]:
         """The measures that a restart of Triton loses."""

@@ -45,7 +45,7 @@ class Snapshot:
     """How often Triton has gone away."""
     stale_caches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By released model, as in `Measure.stale`."""
-    takes_load_calls: bool = False
+    takes_load_calls: bool | None = None
     held_back: frozenset[str] = frozenset()
     loading: bool = False
     triton_error: str | None = "Triton has not answered yet"

@@ -13,7 +13,7 @@ from validator.settings import Settings
 from validator.system.text import percent
 
 _REMEDIES = {(True, True): "split", (True, False): "cap", (False, True): "cap", (False, False): "patch"}
-"""By whether we may write the repository, and whether Triton is known to take load calls."""
+"""By whether we may write the repository, and whether Triton takes load calls."""
 
 
 class FaultLabels(NamedTuple):
@@ -51,7 +51,9 @@ class FaultLabeller:
         # A split is made only where Triton can try the Python backend, or is known to have it.
         if writes and (settings.has_python_backend or settings.control_mode == "poll"):
             return "split"
-        return _REMEDIES[writes, snapshot.takes_load_calls] if roots else "cap"
+        # Where the mode is not known, the command that caps finds it out, and names the patch if it needs one.
+        loads = snapshot.takes_load_calls
+        return _REMEDIES[writes, loads] if roots and loads is not None else "cap"
 
 
 def _identity(view: ModelView) -> object:
