@@ -88,6 +88,21 @@ def test_the_cap_is_exact_under_any_load(fault, cap, load, reference):
     assert not any(1 in result.sizes_wrong for result in found)
 
 
+@any_load
+@pytest.mark.parametrize(
+    ("fault", "unproven"), [(Fault(), False), (Fault(from_size=1, to_size=1), True)], ids=["in batches", "alone"]
+)
+def test_clients_do_not_change_whether_a_cap_is_proven(fault, unproven, load):
+    found = results(StandIn(TOY, (fault,), noise=1e-3), load, reference=False)
+    assert {(result.safe_batch_size, result.unproven) for result in found} == {(1, unproven)}
+
+
+def test_a_merged_answer_that_passed_for_a_single_row_proves_no_cap():
+    standin = StandIn(TOY, (Fault(from_size=1, to_size=1),), noise=1e-3)
+    found = [examine_standin(standin, 8, False, runner=Busy(standin, STEADY, n), can_contain=True) for n in (75, 162)]
+    assert [result.unproven for result in found] == [True, True]
+
+
 @pytest.mark.parametrize("load", [ONE_WAITING, STEADY], ids=["one", "steady"])
 @both_ways
 def test_a_fault_at_one_size_keeps_its_own_cap(load, reference):

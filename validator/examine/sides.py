@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import combinations, cycle, islice, starmap
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def wrong_side(trials: Trials, fault: Reading) -> Side:
 
 def _in_a_full_batch(trials: Trials, failed: Batch) -> Answers:
     """The same samples in other rows, and others beside them. No client's request can join it."""
-    order = dict.fromkeys([*reversed(failed.samples), *trials.samples])
+    order = dict.fromkeys([*trials.failed_when_merged, *reversed(failed.samples), *trials.samples])
     batch = Batch(tuple(islice(cycle(order), trials.pool.largest)))
     with suppress(InferenceError):
         for answer in trials.pool.prober.tries(trials.pool.layout, trials.inputs(batch)):
@@ -59,9 +59,20 @@ def _errors_differ(trials: Trials, fault: Reading) -> bool:
 
 
 def _answers_differ(trials: Trials, fault: Reading, answers: Answers) -> bool:
-    first = dict(reversed(answers))
-    errors = (compare(trials.measurements.rules, outputs, first[sample]).errors for sample, outputs in answers)
-    return any(each[fault.key] > fault.limit.fault for each in errors)
+    """Beside clients the full size may be the only one that ran as sent, so merged probes stand for the others.
+
+    Such a probe may have run alone after all. But of three different answers to one sample, two came from batches.
+    """
+
+    def differ(one: Tensors, other: Tensors) -> bool:
+        return compare(trials.measurements.rules, one, other).errors[fault.key] > fault.limit.fault
+
+    first, merged, entries = dict(reversed(answers)), trials.failed_when_merged, trials.pool.entries
+    return any(differ(row, first[sample]) for sample, row in answers) or any(
+        all(starmap(differ, combinations((row, merged[sample], entries[sample].alone), 2)))
+        for sample, row in answers
+        if sample in merged
+    )
 
 
 def _are_constant(answers: Iterable[Array]) -> bool:

@@ -30,6 +30,8 @@ class Trials:
         self.confidence: Counter[int] = Counter()
         """That a size has run as sent: one point for each batch that possibly did, or else `CERTAIN`."""
         self.last_failed: dict[int, tuple[Measured, Answer]] = {}
+        self.failed_when_merged: dict[int, Tensors] = {}
+        """By sample, its row of the last wrong answer that may have been merged."""
         self.fresh: Sequence[int] = ()
         if not self.measurements.keys:
             raise SampleError("there was nothing to compare: every output is ignored")
@@ -117,7 +119,7 @@ class Trials:
                 patience -= 1
                 if measurements.calls_for_a_look(measured.rows):
                     prober.blame(answer)
-            measurements.merged.append(measured)
+            self._file_merged(measured, answer)
             if not patience:
                 break
         self._leave_unchecked(batch.size, ALWAYS_MERGED)
@@ -129,7 +131,7 @@ class Trials:
         looks_wrong = measurements.calls_for_a_look(measured.rows)
         if size == self.base and looks_wrong and not (measured.sure and all(e.sure or e.reference for e in used)):
             # A merged probe must not make a batch fault look like one that no cap cures.
-            measurements.merged.append(replace(measured, sure=False))
+            self._file_merged(measured, answer)
             return ()
         measurements.add(measured)
         self.unchecked.pop(size, None)
@@ -139,6 +141,11 @@ class Trials:
             self.last_failed = {smallest: self.last_failed[smallest]} if smallest < size else {}
             self.last_failed[size] = measured, answer
         return measured.rows
+
+    def _file_merged(self, measured: Measured, answer: Answer) -> None:
+        self.measurements.merged.append(replace(measured, sure=False))
+        if not measured.may_be_padded and self.measurements.is_over_limit(measured):
+            self.failed_when_merged.update(zip(measured.batch.samples, answer.rows, strict=True))
 
     def _leave_unchecked(self, size: int, why: str) -> None:
         if size > self.base and not self.measurements.by_size[size]:
@@ -157,4 +164,5 @@ class Trials:
                 entry = corrected
             entries[sample] = replace(entry, passed_over=())  # Outputs can be large.
             measurements.add_alone(sample, entries[sample], counts=entry is not corrected, calibrates=not is_wrong)
-            measurements.merged += (replace(measurements.measure(alone, each), sure=False) for each in merged)
+            for answer in merged:
+                self._file_merged(measurements.measure(alone, answer), answer)
