@@ -97,6 +97,12 @@ def test_clients_do_not_change_whether_a_cap_is_proven(fault, unproven, load):
     assert {(result.safe_batch_size, result.unproven) for result in found} == {(1, unproven)}
 
 
+@any_load
+def test_an_engine_that_gives_zeros_alone_is_not_capped_under_any_load(load):
+    standin = StandIn(TOY, (Fault("zeros", from_size=1, to_size=1),), noise=1e-3)
+    assert outcomes(standin, load, reference=False, can_contain=True) == {("wrong", None)}
+
+
 def test_a_merged_answer_that_passed_for_a_single_row_proves_no_cap():
     standin = StandIn(TOY, (Fault(from_size=1, to_size=1),), noise=1e-3)
     found = [examine_standin(standin, 8, False, runner=Busy(standin, STEADY, n), can_contain=True) for n in (75, 162)]

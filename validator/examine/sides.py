@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import combinations, cycle, islice, starmap
 
 import numpy as np
@@ -24,10 +25,11 @@ def wrong_side(trials: Trials, fault: Reading) -> Side:
     entries, output = trials.pool.entries, fault.key.output
     if any(output in entry.reference for entry in entries) or trials.base > 1:
         return "batches"
-    if fault.row.size not in trials.last_failed:
+    failed = (each for size, each in trials.last_failed.items() if size > 1)
+    answers = [row for measured, answer in failed for row in zip(measured.batch.samples, answer.rows, strict=True)]
+    answers += _in_a_full_batch(trials, [sample for sample, _ in answers])
+    if not answers:
         return "unknown"
-    measured, answer = trials.last_failed[fault.row.size]
-    answers = [*zip(measured.batch.samples, answer.rows, strict=True), *_in_a_full_batch(trials, measured.batch)]
     in_batches = {sample: outputs[output] for sample, outputs in answers}
     disagree = _errors_differ(trials, fault) or _answers_differ(trials, fault, answers)
     if disagree or any(map(_has_nan, in_batches.values())):
@@ -37,12 +39,15 @@ def wrong_side(trials: Trials, fault: Reading) -> Side:
     # Labels and lists may rightly be empty for every probe.
     is_listed = any(output in rule.members for rule in trials.measurements.rules if isinstance(rule, Items))
     has_values = is_float(entries[0].alone[output].dtype) and not is_listed
-    return "alone" if has_values and _are_constant(entry.alone[output] for entry in entries) else "unknown"
+    # A sample that matches its batch may never have run alone, beside clients.
+    struck = {sample for sample, row in answers if _differ(trials, fault, row, entries[sample].alone)}
+    is_blind = len(struck) > len(in_batches) / 2 and _are_constant(entries[sample].alone[output] for sample in struck)
+    return "alone" if has_values and is_blind else "unknown"
 
 
-def _in_a_full_batch(trials: Trials, failed: Batch) -> Answers:
+def _in_a_full_batch(trials: Trials, failed: Sequence[int]) -> Answers:
     """The same samples in other rows, and others beside them. No client's request can join it."""
-    order = dict.fromkeys([*trials.failed_when_merged, *reversed(failed.samples), *trials.samples])
+    order = dict.fromkeys([*trials.failed_when_merged, *reversed(failed), *trials.samples])
     batch = Batch(tuple(islice(cycle(order), trials.pool.largest)))
     with suppress(InferenceError):
         for answer in trials.pool.prober.tries(trials.pool.layout, trials.inputs(batch)):
@@ -63,16 +68,17 @@ def _answers_differ(trials: Trials, fault: Reading, answers: Answers) -> bool:
 
     Such a probe may have run alone after all. But of three different answers to one sample, two came from batches.
     """
-
-    def differ(one: Tensors, other: Tensors) -> bool:
-        return compare(trials.measurements.rules, one, other).errors[fault.key] > fault.limit.fault
-
+    differ = partial(_differ, trials, fault)
     first, merged, entries = dict(reversed(answers)), trials.failed_when_merged, trials.pool.entries
     return any(differ(row, first[sample]) for sample, row in answers) or any(
         all(starmap(differ, combinations((row, merged[sample], entries[sample].alone), 2)))
         for sample, row in answers
         if sample in merged
     )
+
+
+def _differ(trials: Trials, fault: Reading, one: Tensors, other: Tensors) -> bool:
+    return compare(trials.measurements.rules, one, other).errors[fault.key] > fault.limit.fault
 
 
 def _are_constant(answers: Iterable[Array]) -> bool:
