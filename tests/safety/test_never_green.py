@@ -98,6 +98,20 @@ class TestTheResponseCache:
         assert (served_config(triton).response_cache.enable, cli("status")[1]) == (True, "Nothing is quarantined.\n")
 
     @slow
+    def test_a_forced_release_of_the_fix_leaves_it_on(self, repository, poisoned, start_serve, cli):
+        triton = poisoned(Fault())
+        original = (repository / "m/config.pbtxt").read_bytes()
+        serve = start_serve(triton.address, "--repository", repository)
+        serve.wait_for(lambda: serve.metric("contained", model="m") and serve.result("m"))
+        replace_plan(repository, "m")
+        triton.restart()
+        serve.wait_for_verdict("m", "inconclusive")
+        serve.wait_for(lambda: not json.loads(cli("status", "--json", "-")[1])["findings"])
+        assert cli("release", "m", "--force", triton=triton)[0] == 0
+        serve.wait_for(lambda: serve.json("/gate")["passed"])
+        assert (repository / "m/config.pbtxt").read_bytes() == original
+
+    @slow
     def test_each_comes_back_with_a_new_version_of_its_own_model(self, repository, poisoned, start_serve, cli):
         triton = poisoned(Fault())
         serve = start_serve(triton.address, "--repository", repository)

@@ -1,10 +1,13 @@
 """Nothing that we do or advise stops Triton. `start_triton` fails a test on an update in place."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -53,10 +56,46 @@ def test_the_patch_can_be_committed_and_deployed(repository, tmp_path, start_tri
     assert "UpdateModelConfig" not in triton.log()
     serve.wait_for(lambda: PARAMETER not in served_config(triton).parameters and serve.metric("contained", model="m"))
     assert (limit(triton), (repository / "m/config.pbtxt").read_bytes()) == (1, committed)
-    assert (serve.metric("quarantine_reverts_total", model="m"), cli("status", "--patch")[1]) == (0, patch)
+    assert (serve.metric("quarantine_reverts_total", model="m"), cli("status", "--patch")[1]) == (0, "")
 
     assert cli("release", "m", "--force", "--control-mode", mode, triton=triton)[0] == 0
     assert (limit(triton), tree(repository)) == (8, before)
+
+
+def test_each_later_patch_applies_to_the_last_commit(repository, tmp_path, cli):
+    for name in ("m", "n"):
+        put_model(repository, name, Fault())
+    write_ensemble(repository, "outer", "m")
+    before, upstream = tree(repository), shutil.copytree(repository, tmp_path / "upstream")
+    for name, cap in (("m", 4), ("n", 2), ("m", 1)):
+        assert cli("quarantine", name, "--max-batch-size", cap)[0] == 0
+        apply_patch(cli("status", "--patch")[1], upstream)
+        assert f"\nmax_batch_size: {cap}\n" in (upstream / name / "config.pbtxt").read_text()
+        for path in upstream.glob("*/config.pbtxt"):
+            deploy_file(repository / path.relative_to(upstream), path.read_bytes())
+        assert cli("quarantine", name, "--max-batch-size", cap)[0] == 0  # It sees the deployment, as `serve` would.
+        assert (cli("status", "--patch")[1], tree(repository)) == ("", tree(upstream))
+    assert (cli("release", "--all", "--force")[0], tree(repository)) == (0, before)
+
+
+@slow
+@pytest.mark.parametrize("told", ["poll", "auto"])
+def test_a_release_that_a_polling_triton_cannot_load_costs_no_request(repository, tmp_path, start_triton, cli, told):
+    put_model(repository, "m", Fault())
+    write_ensemble(repository, "outer", "m")
+    (settings := tmp_path / "settings.yaml").write_text(f"control_mode: {told}\npoll_wait: 4\nload_timeout: 3\n")
+    triton = start_triton("poll")
+    assert cli("quarantine", "m", "--config", settings, triton=triton)[0] == 0
+    replace_plan(repository, "m", profiles=((1, 4),))
+    wait_until(lambda: answers_rightly(triton, "outer", rows=1) and triton.log().count("successfully loaded 'm'") > 2)
+    with ThreadPoolExecutor() as pool:
+        release = pool.submit(cli, "release", "m", "--force", "--config", settings, triton=triton)
+        while not release.done():
+            assert answers_rightly(triton, "outer", rows=1)
+            time.sleep(0.05)
+    assert release.result()[0] == 1
+    triton.restart()
+    assert (limit(triton), limit(triton, "outer")) == (1, 1)
 
 
 def test_the_patch_of_a_cap_from_older_state_differs_from_what_is_served(tmp_path):
@@ -187,6 +226,20 @@ def test_a_dry_run_follows_an_override_that_a_command_made(repository, tmp_path,
     serve.wait_for(lambda: serve.metric("contained", model="m") and serve.result("m"))
     serve.wait_for(lambda: serve.metric("fault_info", model="m", remedy="cap", action="cap"))
     assert json.loads(cli("status", "--json", "-")[1])["quarantines"][0]["pending"] is False
+
+
+@slow
+def test_a_dry_run_prints_the_command_that_puts_a_lost_cap_back(repository, tmp_path, start_triton, start_serve, cli):
+    put_model(repository, "m", Fault(from_size=5))
+    triton = start_triton("explicit", LOAD_ALL)
+    serve = start_serve(triton.address, "--repository", repository, "--dry-run", edit_files=False)
+    settings = ("--config", tmp_path / "sidecar/settings.yaml")
+    serve.wait_for_verdict("m", "batch_divergent")
+    assert cli("quarantine", "m", "--max-batch-size", 4, *settings, triton=triton)[0] == 0
+    serve.wait_for(lambda: serve.metric("contained", model="m"))
+    triton.restart()
+    advice = serve.wait_for(lambda: re.search("run `triton-validator (.*)` to finish", cli("status")[1]))
+    assert (cli(*shlex.split(advice[1]), *settings, triton=triton)[0], limit(triton)) == (0, 4)
 
 
 @slow

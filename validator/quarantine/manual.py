@@ -135,7 +135,7 @@ class Operator:
                 self._forget(locked, model)
             elif record.desired.proven or change.became_ensemble:
                 self._revise_findings(locked, model, retired)
-            if before and before.is_only_cache:
+            if force or (before and before.is_only_cache):
                 self._revise_findings(locked, model, lambda each: replace(each, spoilt_cache=False))
             now = observe(record, locked.state, self._world)
             if self._recorder and record.status.effect == "served":

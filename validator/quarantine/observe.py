@@ -67,6 +67,8 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
     )
     if seen.mode == "auto" and world.settings.dry_run and _was_explicit([record, *neighbours], seen):
         seen = replace(seen, mode="explicit")
+    elif seen.mode == "auto" and record.is_releasing and record.applied.polled:
+        seen = replace(seen, mode="poll")
     served = seen.served[key.model].versions if key.model in seen.served else ()
     if triton and not served:
         seen = replace(seen, load_failure=triton.load_failure(key.model))

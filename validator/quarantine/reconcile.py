@@ -23,8 +23,9 @@ from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.decide import next_action
 from validator.quarantine.rules.progress import pending
 from validator.quarantine.state.journal import recover
-from validator.quarantine.state.record import Quarantine, State
+from validator.quarantine.state.record import LIMITING, Quarantine, State
 from validator.quarantine.state.store import LockedState, Store
+from validator.system.text import naming
 
 
 class Reconciled(NamedTuple):
@@ -96,23 +97,31 @@ def reconcile(record: Quarantine, locked: LockedState, world: World, patient: bo
         if world.settings.dry_run:
             raise
         locked.audit(record.model, "roll back", str(rejection))
+        was_releasing = record.is_releasing
         record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
         if isinstance(rejection, OtherEngine) and rejection.model == record.model:
             unserved = observe(record, locked.state, world).engines.values()
             record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
+        blamed = record.desired.engines
+        if was_releasing and blamed:  # The full limit is our doing, not a deployment, so a new engine is capped again.
+            record = policy.about(record, observe(record, locked.state, world).seen.engines.values())
         locked.put(record)
         if isinstance(rejection, _DidNotStart) and world.triton:
             record = _converge(record, locked, replace(world, triton=None), patient).record
             locked.audit(record.model, f"restart the container {world.settings.restart_container}", "it is rolled back")
             restart(world.settings, world.triton.server)
-        _converge(record, locked, replace(world, may_be_new=False), patient)
+        record = _converge(record, locked, replace(world, may_be_new=False), patient).record
+        if was_releasing:
+            locked.put(record.with_desired(engines=blamed))
         raise
 
 
 def _converge(record: Quarantine, locked: LockedState, world: World, patient: bool) -> Reconciled:
     done: list[Action] = []
+    lagged = False
     while True:
         change = observe(record, locked.state, world)
+        lagged = lagged or (world.mode == "auto" and bool(change.lagging))
         step = next_action(change, done, time.time())
         if isinstance(step, Action):
             done.append(step)
@@ -125,6 +134,9 @@ def _converge(record: Quarantine, locked: LockedState, world: World, patient: bo
         if not (patient and step.requeue_after == SOON):
             break
         time.sleep(SOON)
+    followed = lagged and record.status.effect == "served" and not any(isinstance(each, Restart) for each in done)
+    if world.mode == "poll" or (world.mode == "auto" and followed and not world.settings.dry_run):
+        record = locked.put(record.with_applied(polled=True))
     if record.desired.phase == "released" and record.status.effect != "pending":
         locked.drop(record)
     return Reconciled(record, step.requeue_after)
@@ -133,8 +145,8 @@ def _converge(record: Quarantine, locked: LockedState, world: World, patient: bo
 def _take(action: Action, change: Change, locked: LockedState, world: World) -> Done | None:
     """Returns a status if the action cannot be taken."""
     if world.settings.dry_run and not isinstance(action, KeepEdit | Settle):
-        verb = "quarantine" if change.record.held else "release"
-        advice = "it stays on" if change.record.is_only_cache else f"run `triton-validator {verb}` to finish this"
+        command = _as_asked(change.record)
+        advice = "it stays on" if change.record.is_only_cache else f"run `triton-validator {command}` to finish this"
         stopped = pending(change, f"The sidecar is a dry run, so {advice}.")
         return Done(replace(stopped.status, proposal=change.patches() if change.record.held else {}))
     locked.put(action.intent(change.record, time.time()))
@@ -142,6 +154,14 @@ def _take(action: Action, change: Change, locked: LockedState, world: World) -> 
         return _restart(action, change, locked, world)
     perform(action, change, locked, world.triton)
     return None
+
+
+def _as_asked(record: Quarantine) -> str:
+    if not record.held:
+        return naming(record.model, "release")
+    measure = record.desired.wanted
+    limit = ["--max-batch-size", str(measure.limit)] * (measure.action in LIMITING)
+    return naming(record.model, "quarantine", "--action", measure.action, *limit)
 
 
 def _restart(action: Restart, change: Change, locked: LockedState, world: World) -> Done | None:

@@ -175,9 +175,7 @@ class Change:
 
     def _edit(self, file: ConfigFile, step: Step) -> Edit:
         if step.ours and step.target == file.source.current:
-            known = file.recorded
-            deployed = bool(known and (known.deployed or known.written != as_text(file.content)))
-            return replace(file.edit(file.content), deployed=deployed)
+            return file.edit(file.content)
         was, served_at = file.source.original.max_batch_size, self.record.applied.original_limit
         if self.record.is_only_cache and step.target.max_batch_size == was:
             comment = "response_cache was on. It may hold the answers of a faulty engine."

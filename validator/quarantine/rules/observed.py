@@ -7,6 +7,7 @@ from typing import Literal
 
 from validator.modelconfig import ModelConfig
 from validator.quarantine.rules.plan import Source
+from validator.quarantine.state.patch import has_edit_line
 from validator.quarantine.state.record import Edit, Quarantine, as_text
 
 Mode = Literal["offline", "explicit", "poll", "none", "auto"]
@@ -38,7 +39,15 @@ class ConfigFile:
 
     def edit(self, written: bytes | None, ours: bool = True) -> Edit:
         original = self.original if ours else written
-        return Edit(str(self.path), str(self.folder.parent), as_text(original), as_text(written))
+        upstream = self._upstream if ours else None
+        return Edit(str(self.path), str(self.folder.parent), as_text(original), as_text(written), upstream)
+
+    @property
+    def _upstream(self) -> str | None:
+        text = as_text(self.content)
+        if self.recorded and (self.recorded.written == text or has_edit_line(text or "")):
+            return self.recorded.upstream
+        return text if self.recorded and self.content != self.original else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from validator.modelconfig.marks import COMMENT_START, has_our_comment, uncommen
 from validator.modelconfig.rewrite import line_end, rewrite
 from validator.modelconfig.splitting import engine_behind, untuned
 from validator.modelconfig.syntax import ConfigError, parse_fields
-from validator.modelconfig.traits import is_ensemble
 from validator.modelconfig.undo import undo
 from validator.quarantine.state.patch import EDIT_KEY, EDIT_LINE, without_edit_line
 from validator.quarantine.state.record import Edit, as_bytes, as_text
@@ -36,7 +35,7 @@ def with_our_edit(original: bytes | None, target: ModelConfig, comment: str | No
     limit_at = next((field.start for field in reversed(parse_fields(content)) if field.name == "max_batch_size"), 0)
     line_start = content.rfind(b"\n", 0, limit_at) + 1
     content = content[:line_start] + COMMENT_START + text + line_end(content) + content[line_start:]
-    if not (is_ensemble(target) or engine_behind(target)):
+    if not engine_behind(target):
         content = EDIT_LINE.encode() + line_end(content) + content
     if parse_plain(content) != target:
         raise ConfigError("this spelling cannot be edited safely; make the change by hand")

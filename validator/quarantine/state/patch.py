@@ -28,11 +28,15 @@ def patch_of(edit: Edit) -> str:
 
 def upstream_patch(edit: Edit) -> str:
     """Never gives the config that we wrote. An edit from state that has no parameter of ours gets one here."""
-    written = edit.written or ""
-    if EDIT_KEY in written and _UPSTREAM_LINE not in written:
+    written, edit = edit.written or "", replace(edit, original=edit.upstream or edit.original)
+    if has_edit_line(written):
         return patch_of(replace(edit, written=without_edit_line(written)))
-    is_safe = edit.deployed or "ensemble_scheduling" in written
+    is_safe = written == edit.upstream or "ensemble_scheduling" in written
     return patch_of(edit if is_safe else replace(edit, written=f"{_UPSTREAM_LINE}\n{written}"))
+
+
+def has_edit_line(text: str) -> bool:
+    return EDIT_KEY in text and _UPSTREAM_LINE not in text
 
 
 def without_edit_line(text: str) -> str:

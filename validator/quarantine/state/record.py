@@ -134,6 +134,8 @@ class Applied:
     """Files of ours that may be hiding a model's changes from Triton."""
     explicit: bool = False
     """Triton took load calls when we last asked."""
+    polled: bool = False
+    """Triton was seen to follow one of our writes by itself."""
     by_override: bool = False
     """No file held the measure when it was last served, so a restart of Triton loses it."""
 
@@ -184,6 +186,10 @@ class Quarantine:
     def holds_engine(self) -> bool:
         return self.held and not self.is_only_cache
 
+    @property
+    def is_releasing(self) -> bool:
+        return not self.held or (self.is_only_cache and bool(self.desired.proven))
+
     def with_desired(self, **changes: Any) -> Quarantine:
         return replace(self, desired=replace(self.desired, **changes))
 
@@ -232,8 +238,8 @@ class Edit:
     repository: str
     original: str | None
     written: str | None
-    deployed: bool = False
-    """`written` has our change, and came from someone else."""
+    upstream: str | None = None
+    """What someone else last deployed, if that had a change of ours."""
 
     @property
     def identity(self) -> tuple[str, str]:

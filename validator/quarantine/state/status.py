@@ -55,8 +55,8 @@ def _cache_note(record: Quarantine) -> str:
     state = "is off" if record.measure and record.status.effect != "pending" else "must go off"
     return (
         f"The response cache of {' and '.join(record.desired.wanted.stale_models)} {state}, since it may hold the "
-        "faulty engine's answers. A new version ends that. Or empty the cache, by restarting Triton or flushing "
-        f"Redis, and run `{naming(record.model, 'release')}`."
+        "faulty engine's answers. A new version of each ends that. Or empty the cache, by restarting Triton or "
+        f"flushing Redis, and run `{naming(record.model, 'release')}`."
     )
 
 
