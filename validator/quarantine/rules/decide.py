@@ -126,10 +126,9 @@ def _writes(change: Change, now: float) -> Iterator[Action | Done]:
         if name in change.writes:
             if behind and may_wait:  # One poll could otherwise read an ensemble before we write it, its member after.
                 yield pending(change, "The files are written one by one. Waiting for Triton's next poll.", SOON)
+            # Triton drops an ensemble that allows more than its member is served with.
             is_raised = step.target.max_batch_size > step.source.current.max_batch_size
-            if (
-                behind and is_raised and change.seen.mode == "poll"
-            ):  # Triton drops an ensemble above its member's limit.
+            if behind and is_raised and change.seen.mode == "poll":
                 yield from awaiting_triton(change, "The files are written one by one.", now)
             yield do.WriteConfig(name, edit)
             yield pending(change, f"Someone else wrote {edit.path} just after us.", requeue_after=30)
