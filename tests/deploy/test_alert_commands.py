@@ -111,10 +111,13 @@ class OnCall:
         self.follow(self.alert("TritonValidatorWrongEngine", "Relative error"), *map(self.alert, others))
 
     def follow_a_watching_sidecar(self):
+        """It does not know Triton's mode, so it advises the cap. That cannot be written, and names the patch."""
         page = self.alert("TritonValidatorBatchDivergence", "Ensembles affected: pipeline.")
-        assert page["command"].endswith(" status --patch")
         self.follow_the_others()
-        self.follow(page)
+        self.follow({"incident": page["incident"]})
+        exit_code, output = self.paste(page["command"])
+        assert (exit_code, "`triton-validator status --patch`" in output) == (3, True), output
+        self.follow({"command": page["command"].partition(" quarantine ")[0] + " status --patch"})
 
     def follow_an_acting_sidecar(self):
         """A forced release brings on the page that acting sidecars spare you."""
