@@ -5,15 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.canary.support import snapshot, write_slow_model
 from tests.docker_rig import private_docker
 from tests.support import run_cli, wait_until
+from validator.canary.container import _Running
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
+from validator.system.waiting import exit_on_signals
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +70,21 @@ def test_fails_a_faulty_repository_on_a_bridge(bridged, repository):
     assert too_small["reason"].endswith("only supports max-batch 4")
     assert "preferred size must be <= max batch size" in refused["reason"], "only the container's log says so"
     assert snapshot(repository) == before
+
+
+@pytest.mark.parametrize("call", ["address", "log", "why_ended"])
+def test_a_stop_waits_for_the_end_of_a_docker_call(call):
+    """The container is simulated, since a real call cannot be made to meet the signal."""
+    ended = []
+
+    def answer():
+        signal.raise_signal(signal.SIGTERM)
+        ended.append(call)
+        return b""
+
+    with pytest.raises(SystemExit) as exit_, exit_on_signals():
+        getattr(_Running(SimpleNamespace(reload=answer, logs=answer), None), call)()
+    assert (exit_.value.code, ended) == (128 + signal.SIGTERM, [call])
 
 
 @pytest.mark.parametrize(("engine", "stop"), [("host_only", signal.SIGINT), ("bridged", signal.SIGTERM)])

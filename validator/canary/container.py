@@ -38,7 +38,7 @@ class _Running:
     """None where Docker chose the port."""
 
     def address(self) -> str:
-        with _explained("ask Docker about the container"):
+        with _asking("ask Docker about the container"):
             self.container.reload()
         if self.host_port:
             return f"{LOOPBACK}:{self.host_port}"
@@ -47,11 +47,11 @@ class _Running:
         return f"{LOOPBACK}:{published[0]['HostPort']}"
 
     def log(self) -> str:
-        with _explained("read the container's log"):
+        with _asking("read the container's log"):
             return self.container.logs().decode(errors="replace")
 
     def why_ended(self) -> str | None:
-        with _explained("ask Docker about the container"):
+        with _asking("ask Docker about the container"):
             self.container.reload()
         state = self.container.attrs["State"]
         if state["Running"]:
@@ -63,13 +63,13 @@ class _Running:
 def container_triton(launch: Launch, repository: Path) -> Iterator[Throwaway]:
     require_local_engine(*_chosen_engine())
     with ExitStack() as stack:
-        with _explained("reach Docker", "start it, set DOCKER_HOST, or use --server-command"):
+        with _asking("reach Docker", "start it, set DOCKER_HOST, or use --server-command"):
             client = stack.enter_context(closing(docker.from_env(timeout=_DOCKER_SECONDS)))
             network = launch.network or _usual_network(client)
         image = _image(client, str(launch.image))
         host_port = free_port() if network == "host" else None
         name = f"triton-validator-canary-{uuid.uuid4().hex[:12]}"
-        with signals_held(), _explained("start the container"):
+        with _asking("start the container"):
             # By name, because a call that timed out may still have made the container.
             stack.callback(_remove, client, name)
             options = _options(launch, repository, image, host_port)
@@ -155,6 +155,13 @@ def _remove(client: docker.DockerClient, name: str) -> None:
             pass
         except (DockerException, OSError) as error:
             _log.warning("The container could not be removed (%s). Run: docker rm --force %s", error, name)
+
+
+@contextmanager
+def _asking(action: str, advice: str = "") -> Iterator[None]:
+    """For all but a pull, which is long. An exit in mid-call can leave the client's connection pool locked for good."""
+    with signals_held(), _explained(action, advice):
+        yield
 
 
 @contextmanager
