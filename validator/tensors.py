@@ -31,6 +31,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
+def one_row(tensors: Tensors, row: int) -> Tensors:
+    """As a batch of 1."""
+    return {name: values[row : row + 1] for name, values in tensors.items()}
+
+
 def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
     return len(shape) == len(declared) and all(
         VARIABLE in pair or pair[0] == pair[1] for pair in zip(shape, declared, strict=True)

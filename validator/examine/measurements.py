@@ -137,7 +137,10 @@ class Measurements:
         return frozenset(size for size, reading in readings.items() if reading and reading.grade)
 
     def wrong_when_merged(self) -> list[Measured]:
-        return [each for each in self.merged if not each.may_be_padded and self.is_over_limit(each)]
+        return list(filter(self.is_wrong_when_merged, self.merged))
+
+    def is_wrong_when_merged(self, measured: Measured) -> bool:
+        return not measured.may_be_padded and self.is_over_limit(measured)
 
     def is_over_limit(self, measured: Measured) -> bool:
         return _is_over(measured.rows, self.limits)

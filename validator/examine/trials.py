@@ -144,7 +144,7 @@ class Trials:
 
     def _file_merged(self, measured: Measured, answer: Answer) -> None:
         self.measurements.merged.append(replace(measured, sure=False))
-        if not measured.may_be_padded and self.measurements.is_over_limit(measured):
+        if self.measurements.is_wrong_when_merged(measured):
             self.failed_when_merged.update(zip(measured.batch.samples, answer.rows, strict=True))
 
     def _leave_unchecked(self, size: int, why: str) -> None:

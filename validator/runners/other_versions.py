@@ -7,7 +7,7 @@ from validator.errors import InferenceError, TritonError
 from validator.judge.distance import row_error
 from validator.results import Evidence, ModelResult, Verdict
 from validator.runners.wire import decode, encode
-from validator.tensors import Array, Tensors
+from validator.tensors import Array, Tensors, one_row
 from validator.triton.server import TritonServer
 
 _ALIKE = 0.03
@@ -18,7 +18,7 @@ def settled_by_other_versions(server: TritonServer, served_as: str, result: Mode
     if not (result.unproven and (evidence := result.evidence) and evidence.has_batch_axis):
         return result
     row = evidence.row
-    one = {name: values[row : row + 1] for name, values in evidence.inputs.items()}
+    one = one_row(evidence.inputs, row)
     for version in (version for name, version in server.ready() if name == served_as and version != result.version):
         with suppress(TritonError, InferenceError, KeyError):
             alone = _answer(server, served_as, version, one, evidence)[0]

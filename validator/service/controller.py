@@ -22,7 +22,7 @@ from validator.quarantine.reconcile import changing, reconcile
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.findings import faults_in, finding_about, retired, standing
 from validator.quarantine.rules.published import published
-from validator.quarantine.state.record import Measure, Quarantine
+from validator.quarantine.state.record import Measure, Quarantine, Stale
 from validator.quarantine.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
 from validator.quarantine.state.store import LockedState, Store, UnsavedState
 from validator.results import ModelResult, Verdict
@@ -171,7 +171,7 @@ class QuarantineController:
             if (record := model.record) and record.measure and record.applied.by_override and record.action != "uncache"
         }
 
-    def stale_caches(self) -> dict[str, tuple[str, ...]]:
+    def stale_caches(self) -> dict[str, Stale]:
         return {name: record.desired.wanted.stale for name, record in self._stored.items() if record.is_only_cache}
 
     def limits_by_hand(self) -> dict[str, int]:
@@ -215,7 +215,7 @@ class QuarantineController:
     def _was_capped(self, name: str) -> bool:
         """When it was checked. That says nothing of an engine that has been loaded with its full limit since."""
         measure, engines = self._stored[name].measure if name in self._stored else None, self._loads.engines.get(name)
-        return bool(measure and engines and 0 < engines[0].model.config.max_batch_size <= measure.limit)
+        return bool(measure and engines and measure.allows(engines[0].model.config.max_batch_size))
 
     def _tend(self, name: str, index: Sequence[IndexEntry]) -> None:
         model, stored, world = self._model(name), self._stored.get(name), self._world(name)

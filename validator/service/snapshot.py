@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from validator.quarantine.state.record import Measure
+from validator.quarantine.state.record import Measure, Stale
 from validator.quarantine.state.status import QuarantineStatus
 from validator.results import ModelResult, Verdict
 from validator.service.history import Tally
@@ -43,8 +43,8 @@ class Snapshot:
     """The quarantines that only Triton's memory holds."""
     outages: int = 0
     """How often Triton has gone away."""
-    stale_caches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """By released model, as in `Measure.stale`."""
+    stale_caches: Mapping[str, Stale] = field(default_factory=dict)
+    """By released model."""
     takes_load_calls: bool | None = None
     held_back: frozenset[str] = frozenset()
     loading: bool = False

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import request_shapes
 from validator.probe.constraints import is_outside_profiles, profile_ends
 from validator.runners.wire import decode, encode
-from validator.tensors import Tensors, is_float
+from validator.tensors import Shape, Tensors, TensorSpec, is_float, one_row
 from validator.triton.server import TritonServer
 
 _LENGTHS = (1, 16, 64, 224, 512)
@@ -39,18 +40,19 @@ def answers_alike(
             return True
         if not rows:
             return False
-        row = max(rows, key=lambda row: _distance(_row(in_batch, row), _row(served, row)))
-        alone = ask(copy, _row(batch, row))
-        if all(_distance(alone, ask(config.name, _row(batch, row))) > _SAME_NETWORK for _ in range(8)):
+        row = max(rows, key=lambda row: _distance(one_row(in_batch, row), one_row(served, row)))
+        alone = ask(copy, one_row(batch, row))
+        if all(_distance(alone, ask(config.name, one_row(batch, row))) > _SAME_NETWORK for _ in range(8)):
             return False
-        if _distance(alone, _row(in_batch, row)) > _GARBAGE:
+        if _distance(alone, one_row(in_batch, row)) > _GARBAGE:
             return True  # Garbage need not repeat, so it is enough that the copy gives some too.
         return False if fixed_kernels else None
 
-    def compare(length: int) -> bool | None:
+    def compare(shapes: Mapping[TensorSpec, Shape]) -> bool | None:
         """On fresh inputs each time, since a buffer that the engine fails to write may still hold the last answer."""
         deadline = time.monotonic() + _SECONDS
-        while batch := _request(config, length, max_bytes):
+        while True:
+            batch = _request(shapes)
             served = ask(config.name, batch)
             try:
                 if (found := is_alike(batch, served)) is not False:
@@ -63,13 +65,12 @@ def answers_alike(
                 is_random = _distance(ask(copy, batch), ask(copy, batch)) > _ALIKE
                 return None if is_random else False
             time.sleep(0.1)
-        return None
 
     lengths = list(_LENGTHS)
     for length in lengths:
         try:
-            if _request(config, length, max_bytes):
-                return compare(length)
+            if shapes := request_shapes(config, config.max_batch_size, length, max_bytes):
+                return compare(shapes)
         except TritonUnreachable:
             raise
         except (TritonError, InferenceError) as error:
@@ -77,16 +78,12 @@ def answers_alike(
     return None
 
 
-def _row(tensors: Tensors, row: int) -> Tensors:
-    return {name: values[row : row + 1] for name, values in tensors.items()}
-
-
-def _request(config: ModelConfig, length: int, max_bytes: int) -> Tensors | None:
-    rng, shapes = np.random.default_rng(), request_shapes(config, config.max_batch_size, length, max_bytes)
+def _request(shapes: Mapping[TensorSpec, Shape]) -> Tensors:
+    rng = np.random.default_rng()
     return {
         spec.name: (rng.random(shape) if is_float(spec.dtype) else np.ones(shape)).astype(spec.dtype)
-        for spec, shape in (shapes or {}).items()
-    } or None
+        for spec, shape in shapes.items()
+    }
 
 
 def _distance(one: Tensors, other: Tensors) -> float:

@@ -41,7 +41,7 @@ def vetted(change: Change, triton: TritonControl | None, was_probed: bool = Fals
     limit = config.max_batch_size or served_limit or 0
     if measure.action == "fallback":
         measure = fallback_for(change, triton, config, limit)
-    elif measure.action in LIMITING and not 0 < config.max_batch_size <= measure.limit:
+    elif measure.action in LIMITING and not measure.allows(config.max_batch_size):
         measure = _with_profiles(change, triton, config, measure, was_probed)
     if measure.action == "split":
         measure = split_for(change, config, measure, limit)

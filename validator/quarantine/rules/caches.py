@@ -6,20 +6,20 @@ A cache's key has the model's name and version, and its entries outlive any relo
 from collections.abc import Collection
 
 from validator.quarantine.rules.change import Change
+from validator.quarantine.state.record import Stale
 
 
-def stale_caches(change: Change, spoilt: Collection[str]) -> tuple[str, ...]:
-    """As in `Measure.stale`. `spoilt` has the versions that a faulty engine was served as, where known."""
+def stale_caches(change: Change, spoilt: Collection[str]) -> Stale:
+    """`spoilt` has the versions that a faulty engine was served as, where known."""
     model, known = change.model, change.record.desired.wanted.stale
     own = [version for version in _versions(change, model) if version in spoilt or not (spoilt or known)]
     entries = {(version, model) for version in own if _caches(change, model)}
     if known:
-        kept = (entry.partition(":") for entry in known)
-        entries |= {(version, name) for version, _, name in kept if version in (_versions(change, name) or [version])}
+        entries |= {(version, name) for version, name in known if version in (_versions(change, name) or [version])}
     else:  # An ensemble caches under its own version, whatever its member's is.
         above = (name for name in {*change.on_disk.ensembles, *change.in_triton.ensembles} if _caches(change, name))
         entries |= {(version, name) for name in above for version in _versions(change, name)}
-    return tuple(f"{version}:{name}" for version, name in sorted(entries))
+    return tuple(sorted(entries))
 
 
 def _versions(change: Change, name: str) -> tuple[str, ...]:

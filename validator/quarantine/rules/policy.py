@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from validator.errors import Refused
-from validator.quarantine.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine
+from validator.quarantine.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine, Stale
 from validator.results import ModelResult, Verdict
 from validator.results.gaps import left_batches_unsent, misses_merge_fault
 from validator.settings import ModelSettings
@@ -131,9 +131,7 @@ def released(record: Quarantine, forced: bool = False) -> Quarantine:
     return attempting(record, None).with_desired(phase="forced" if forced else "released")
 
 
-def without_caches(
-    record: Quarantine, stale: tuple[str, ...], engines: Iterable[str], why: str, now: float
-) -> Quarantine:
+def without_caches(record: Quarantine, stale: Stale, engines: Iterable[str], why: str, now: float) -> Quarantine:
     """A release that leaves those caches off."""
     if not record.is_only_cache:
         desired = Desired(record.desired.wanted, why, now, proven=record.desired.proven)

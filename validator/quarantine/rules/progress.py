@@ -28,8 +28,8 @@ def on_trial(change: Change) -> Done:
     if served is None:
         effect: Effect = "served" if record.action == "unload" else "not_loaded"
     else:
-        limit = record.measure.limit if record.measure else 0
-        effect = "served" if 0 < served.config.max_batch_size <= limit or engine_behind(served.config) else "pending"
+        is_capped = record.measure and record.measure.allows(served.config.max_batch_size)
+        effect = "served" if is_capped or engine_behind(served.config) else "pending"
     return Done(Status(effect, "", record.status.ensembles, on_trial=True))
 
 

@@ -18,6 +18,8 @@ Kind = Literal["cap", "split", "fallback", "unload", "uncache"]
 """`uncache` is what a release leaves while response caches may hold the faulty engine's answers."""
 LIMITING: tuple[Kind, ...] = ("cap", "split")
 """These keep the engine in service, below the sizes at which it is wrong."""
+Stale = tuple[tuple[str, str], ...]
+"""What may have a faulty engine's answers in the response cache, each as a version and a model."""
 Phase = Literal["held", "released", "forced"]
 Effect = Literal["served", "pending", "not_loaded"]
 
@@ -40,8 +42,7 @@ class Measure:
     """Those that a split serves, each as VERSION:HASH."""
     pinned: bool = True
     """The splitter can be loaded as no other version than those."""
-    stale: tuple[str, ...] = ()
-    """What may have a faulty engine's answers in the response cache, each as VERSION:MODEL."""
+    stale: Stale = ()
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -49,7 +50,11 @@ class Measure:
 
     @property
     def stale_models(self) -> list[str]:
-        return sorted({each.partition(":")[2] for each in self.stale})
+        return sorted({model for _, model in self.stale})
+
+    def allows(self, max_batch_size: int) -> bool:
+        """A limit of 0 caps nothing."""
+        return 0 < max_batch_size <= self.limit
 
     @property
     def adds_files(self) -> bool:

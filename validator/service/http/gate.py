@@ -137,7 +137,7 @@ def _outdated(
         if view.engine and key not in served:
             yield key[0], f"version {key[1]} is no longer served"
     for name in filter(matters, snapshot.stale_caches):
-        for version, _, cached in (entry.partition(":") for entry in snapshot.stale_caches[name]):
+        for version, cached in snapshot.stale_caches[name]:
             if (cached, version) in counters and server.config(cached, version).response_cache.enable:
                 yield name, f"may have a faulty engine's answers in the response cache of {cached}"
     for key, model in served.items():

@@ -51,6 +51,4 @@ class RestartWatch:
 def _holds(measure: Measure, served: ModelConfig | None) -> bool:
     if served is None or measure.action == "unload":
         return served is None and measure.action == "unload"
-    return (
-        not uses_tensorrt(served) if measure.action == "fallback" else 0 < int(served.max_batch_size) <= measure.limit
-    )
+    return not uses_tensorrt(served) if measure.action == "fallback" else measure.allows(served.max_batch_size)
