@@ -73,6 +73,8 @@ def test_rows_are_counted_exactly_up_to_the_cap_and_stay_so_without_triton(repos
         "override m",
     ]
     assert (found["cost"]["action"], found["cost"]["after"]["batch_size"]) == ("cap at 1", 1)
+    edit = '+parameters { key: "triton_validator_edit" value { string_value: "1" } }\n'
+    assert edit + "-max_batch_size: 8\n+max_batch_size: 1" in [change["diff"] for change in found["changes"]]
     assert sum(change["diff"].endswith("-max_batch_size: 8\n+max_batch_size: 1") for change in found["changes"]) == 2
     assert (found["rows_per_request"], "--action split" in found["next_step"]) == (2.38, True)
     assert "Clients of outer send 5.67 rows a request on average, and 94% of their 17 rows" in serve.log()

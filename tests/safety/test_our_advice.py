@@ -105,11 +105,8 @@ def test_the_patch_of_a_cap_from_older_state_differs_from_what_is_served(tmp_pat
     patch = subprocess.check_output([sys.executable, "-m", "validator", "status", "--patch", "--state-dir", state])
     apply_patch(patch.decode(), upstream)
     ours, theirs = ((root / "member/config.pbtxt").read_text() for root in (fixture / "models", upstream))
-    assert (PARAMETER in ours, "upstream" in theirs.partition("\n")[0], theirs.partition("\n")[2]) == (
-        False,
-        True,
-        ours,
-    )
+    assert PARAMETER not in ours
+    assert theirs == f'parameters {{ key: "{PARAMETER}" value {{ string_value: "upstream" }} }}\n{ours}'
 
 
 def test_no_patch_names_a_file_that_only_we_have(repository, tmp_path, cli):
