@@ -55,6 +55,15 @@ class TensorSpec:
     """For an integer input that indexes a table: the number of entries."""
     is_non_linear: bool = False
     """Its elements are in one of TensorRT's vectorised orders."""
+    is_ragged: bool = False
+    """Triton merges requests in which this input differs in shape."""
+    is_shared: bool = False
+    """Under a limit of 0, it has no batch axis and serves all rows of a request. `shape` is the whole tensor's."""
+
+    @property
+    def is_per_request(self) -> bool:
+        """One value goes with every row."""
+        return self.is_shape_tensor or self.is_shared
 
 
 def least_bytes(specs: Sequence[TensorSpec]) -> int:

@@ -11,13 +11,13 @@ from validator.examine.opener import Scope
 from validator.examine.outcome import with_sweeps
 from validator.examine.predictions import Situation
 from validator.examine.prober import ProbeEvent, Prober, ignore
-from validator.examine.reference_adapter import ReferenceAdapter
 from validator.examine.shape_search import ShapeSearch
 from validator.modelconfig.accelerator import Profile
 from validator.probe.batches import unswept_sizes
 from validator.probe.layout import Layout, NotABatchAxis, layout_of
 from validator.probe.warmup import Warmup, with_warmup_values
 from validator.results import ModelResult, ReferenceInfo, Verdict
+from validator.runners.adapter import ReferenceAdapter
 from validator.runners.base import Reference, Runner
 from validator.settings import ModelSettings, Settings
 from validator.system.memory import request_byte_limit

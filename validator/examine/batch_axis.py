@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from validator.errors import InferenceError
 from validator.examine.pool import Entry, Pool
-from validator.examine.reference_adapter import ReferenceRefused
 from validator.judge.distance import rough_distance
 from validator.judge.verdict import Sweep
 from validator.judge.weigh import WITNESSES, Reading
 from validator.probe.layout import NotABatchAxis
 from validator.probe.values import image_axes
+from validator.runners.adapter import ReferenceRefused
 from validator.tensors import Tensors
 
 _SAME_ANSWER = 1e-3

@@ -8,7 +8,6 @@ from validator.errors import InferenceError, SampleError
 from validator.examine.glaring import has_glaring_fault
 from validator.examine.pool import Pool, ReferenceNotFinite
 from validator.examine.prober import Prober
-from validator.examine.reference_adapter import ReferenceAdapter
 from validator.judge.recognise import has_nan
 from validator.judge.weigh import WITNESSES
 from validator.modelconfig.accelerator import Profile
@@ -19,6 +18,7 @@ from validator.probe.layout import Layout
 from validator.probe.padding import is_padded, with_padding
 from validator.probe.shapes import ShapeChoice
 from validator.probe.source import supply
+from validator.runners.adapter import ReferenceAdapter
 from validator.settings import ModelSettings
 from validator.tensors import Sample, Shape, is_float, least_bytes
 

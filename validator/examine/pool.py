@@ -9,11 +9,11 @@ from functools import cache, partial
 
 from validator.errors import InferenceError, SampleError, Unsafe
 from validator.examine.prober import Answer, OnlyCached, Prober, one_ran_as_sent
-from validator.examine.reference_adapter import ReferenceAdapter
 from validator.judge.distance import rough_distance
 from validator.judge.recognise import has_nan
 from validator.judge.weigh import WITNESSES
 from validator.probe.layout import Layout
+from validator.runners.adapter import ReferenceAdapter
 from validator.runners.base import AsSent
 from validator.samples.strings import byte_size
 from validator.settings import ModelSettings

@@ -11,7 +11,6 @@ from validator.examine.measurements import Measurements
 from validator.examine.opener import Opened, Opener, Scope, over_limit
 from validator.examine.pool import Pool
 from validator.examine.prober import OnlyCached, Prober
-from validator.examine.reference_adapter import ReferenceAdapter, ReferenceRefused
 from validator.examine.sweep import ShapeSweep
 from validator.judge.verdict import Sweep
 from validator.judge.weigh import is_fault
@@ -23,6 +22,7 @@ from validator.probe.padding import are_padded_alike
 from validator.probe.profiles import further_ranges
 from validator.probe.shapes import ShapeChoice
 from validator.probe.source import in_probing_order
+from validator.runners.adapter import ReferenceAdapter, ReferenceRefused
 from validator.runners.wire import digest
 from validator.samples import read_samples
 from validator.tensors import VARIABLE, Sample

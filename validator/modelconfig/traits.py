@@ -79,4 +79,5 @@ def _spec(tensor: Any) -> TensorSpec:
         optional=getattr(tensor, "optional", False),
         is_shape_tensor=tensor.is_shape_tensor,
         is_non_linear=tensor.is_non_linear_format_io,
+        is_ragged=getattr(tensor, "allow_ragged_batch", False),
     )
