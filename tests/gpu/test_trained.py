@@ -12,6 +12,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import ANY
 
 import pytest
 
@@ -29,26 +31,51 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 LIMIT = 8
 LENGTHS = (8, 128, 512)
 TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (-1,))
+CLASSIFIER = ({"pixel_values": (3, 224, 224)}, {"logits": (1000,)})
 TENSORS = {
     "detr": ({"pixel_values": (3, 512, 512)}, {"logits": (100, 92), "pred_boxes": (100, 4)}),
     "reranker": (TOKENS, {"logits": (1,)}),
     "whisper": ({"input_features": (80, 3000)}, {"last_hidden_state": (1500, 384)}),
-    "resnet18": ({"pixel_values": (3, 224, 224)}, {"logits": (1000,)}),
+    "t5": ({"input_ids": (-1,), "attention_mask": (-1,)}, {"last_hidden_state": (-1, 512)}),
     "minilm": (TOKENS, {"embedding": (384,)}),
+    **dict.fromkeys(("resnet18", "resnet50", "pvt_v2_b0"), CLASSIFIER),
 }
-FAULTY = {"detr.fp32": 5, "reranker.fp32": 1}
-"""With the largest batch that is safe."""
-SOUND = [f"{name}.{precision}" for name in ("whisper", "minilm", "resnet18") for precision in ("fp32", "fp16", "bf16")]
-SPECIALISED = {"reranker.fp32"}
+PRECISIONS = ("fp32", "fp16", "bf16")
+SPECIALISED = [f"reranker.{precision}" for precision in PRECISIONS]
 """Wrong only on the kernels that TensorRT-RTX compiles for each shape, which a server ends up with."""
+FAULTY = {
+    "detr.fp32": ("batch_divergent", 5),
+    "t5.fp32": ("batch_divergent", 6),  # Only at length 512, which no real sample has.
+    "resnet50.fp32": ("wrong", ANY),  # Its answers vary from call to call.
+    "pvt_v2_b0.fp32": ("batch_divergent", 1),
+    **dict.fromkeys(SPECIALISED, ("batch_divergent", 1)),
+}
+"""With the verdict, and the largest batch that is safe."""
+SOUND = ["resnet50.bf16", *(f"{name}.{each}" for name in ("whisper", "minilm", "resnet18") for each in PRECISIONS)]
+
+
+class Case(NamedTuple):
+    """What `check` is given besides the address."""
+
+    reference: str | None = None
+    """The precision of the `model.onnx` beside the plan."""
+    settings: tuple[str, ...] = ()
+
+    def __str__(self):
+        return "+".join([f"{self.reference}_onnx", *self.settings]) if self.reference else "address"
 
 
 def cases_of(stem):
-    """The precision of the `model.onnx` beside the plan, if there is one, and the settings that are given."""
-    if stem in FAULTY:
-        return [("fp32",), (None,)]
-    cases = [("fp32",), ("fp32", "samples"), ("fp32", "precision"), ("fp32", "samples", "precision")]
-    return list(dict.fromkeys([*cases, (stem.split(".")[1],)]))
+    cases = [Case(), Case("fp32"), Case("fp32", ("samples",)), Case(stem.split(".")[1])]
+    if stem in SOUND:
+        cases += [Case("fp32", ("precision",)), Case("fp32", ("samples", "precision"))]
+    return list(dict.fromkeys(cases))
+
+
+def in_every_case(stems):
+    return pytest.mark.parametrize(
+        ("stem", "case"), [(stem, case) for stem in stems for case in cases_of(stem)], ids=str
+    )
 
 
 def made_once(name, make):
@@ -94,7 +121,7 @@ def deploy(repository, stem, plan, reference):
     lines = [f'platform: "tensorrt_plan" max_batch_size: {LIMIT} dynamic_batching {{}}']
     lines.append("instance_group [{ kind: KIND_CPU count: 1 }]")
     for side, tensors in zip(("input", "output"), TENSORS[name], strict=True):
-        kind = "INT64" if tensors is TOKENS else "FP32"
+        kind = "INT64" if "input_ids" in tensors else "FP32"
         lines += [f'{side} [{{ name: "{key}" data_type: TYPE_{kind} dims: {[*row]} }}]' for key, row in tensors.items()]
     (version.parent / "config.pbtxt").write_text("\n".join(lines))
     shutil.copy2(plan, version / "model.plan")
@@ -120,51 +147,57 @@ def serving(stem, repository, scratch):
     return kind(repository, scratch, "none", [NO_AUTO_COMPLETE, *LOCAL_TRITON_ARGUMENTS])
 
 
-def check(triton, stem, folder, reference, *told):
+def check(triton, stem, folder, case):
     """The verdict, the safe batch size, and whether a reference ran."""
-    case, start = "+".join([f"{reference or 'no'}-reference", *told]), time.monotonic()
     known = {"samples": str(source_of(stem).with_name("samples.npz")), "precision": stem.split(".")[1]}
-    (config := folder / f"{case}.yaml").write_text(json.dumps({"models": {stem: {key: known[key] for key in told}}}))
-    flags = ["--repository", folder / str(reference), *["--config", config] * bool(told)]
-    run = run_cli("check", "--triton", triton.address, *flags, "--json", folder / f"{case}.json", timeout=900)
-    assert (folder / f"{case}.json").exists(), run.stderr + triton.log()[-3000:]
-    (result,) = json.loads((folder / f"{case}.json").read_text())["models"]
+    config, report = folder / f"{case}.yaml", folder / f"{case}.json"
+    config.write_text(json.dumps({"models": {stem: {key: known[key] for key in case.settings}}}))
+    flags = ["--repository", folder / case.reference] if case.reference else []
+    flags += ["--config", config] if case.settings else []
+    start = time.monotonic()
+    run = run_cli("check", "--triton", triton.address, *flags, "--json", report, timeout=900)
     seconds = time.monotonic() - start
-    print(f"{stem}, {case}, {seconds:.0f} s: {result['verdict']}: {result['reason']}\n", end="", flush=True)
-    return result["verdict"], result["safe_batch_size"], bool(result["reference"])
+    assert report.exists(), run.stderr + triton.log()[-3000:]
+    (result,) = json.loads(report.read_text())["models"]
+    verdict, safe = result["verdict"], result["safe_batch_size"]
+    print(f"{stem}, {case}, {seconds:.1f} s: {verdict}, safe {safe}: {result['reason']}\n", end="", flush=True)
+    return verdict, safe, bool(result["reference"])
 
 
-def judge(stem, folder, tensorrt):
+def judge(stem, cases, folder, tensorrt):
     plan = plan_of(stem, tensorrt)
-    for reference in {case[0] for case in cases_of(stem)}:
-        deploy(folder / str(reference), stem, plan, reference)
-    with serving(stem, folder / "fp32", folder / "triton") as triton:
-        return {case: check(triton, stem, folder, *case) for case in cases_of(stem)}
+    for reference in {None, *(case.reference for case in cases)}:
+        deploy(folder / (reference or "served"), stem, plan, reference)
+    with serving(stem, folder / "served", folder / "triton") as triton:
+        return {case: check(triton, stem, folder, case) for case in cases}
 
 
 @pytest.fixture(scope="module")
 def verdicts(request, tmp_path_factory, tensorrt):
     """A future for each selected engine. They are judged side by side, each behind a Triton of its own."""
-    selected = (item for item in request.session.items if item.module is request.module)
-    stems = [item.callspec.params["stem"] for item in selected if "verdicts" in item.fixturenames]
-    threads = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2))
-    yield {stem: threads.submit(judge, stem, tmp_path_factory.mktemp(stem), tensorrt) for stem in stems}
+    selected = {}
+    for item in request.session.items:
+        if item.module is request.module and "verdicts" in item.fixturenames:
+            selected.setdefault(item.callspec.params["stem"], []).append(item.callspec.params["case"])
+    threads = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 3 // 4))
+    yield {
+        stem: threads.submit(judge, stem, cases, tmp_path_factory.mktemp(stem), tensorrt)
+        for stem, cases in selected.items()
+    }
     threads.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize("stem", FAULTY)
-def test_a_miscompile_is_found_with_no_settings(stem, faulty_compiler, verdicts):
-    safe = FAULTY[stem]
-    expected = {("fp32",): ("batch_divergent", safe, True), (None,): ("batch_divergent", safe, False)}
-    assert verdicts[stem].result() == expected
+@in_every_case(FAULTY)
+def test_a_miscompile_is_found_whatever_check_is_told(stem, case, faulty_compiler, verdicts):
+    assert verdicts[stem].result()[case] == (*FAULTY[stem], bool(case.reference))
 
 
-@pytest.mark.parametrize("stem", SOUND)
-def test_a_sound_engine_is_healthy_whatever_check_is_told(stem, verdicts):
-    assert verdicts[stem].result() == dict.fromkeys(cases_of(stem), ("healthy", LIMIT, True))
+@in_every_case(SOUND)
+def test_a_sound_engine_is_healthy_whatever_check_is_told(stem, case, verdicts):
+    assert verdicts[stem].result()[case] == ("healthy", LIMIT, bool(case.reference))
 
 
-@pytest.mark.parametrize("stem", FAULTY)
+@pytest.mark.parametrize("stem", ["detr.fp32", "reranker.fp32"])
 def test_repair_gives_an_engine_that_check_passes_behind_triton(stem, faulty_compiler, tmp_path):
     shapes = [f"--shape={name}:{length}" for name in TOKENS for length in (128, 8, 512)] * ("reranker" in stem)
     flags = ["--name", stem, "--max-batch-size", LIMIT, *shapes, "--output", tmp_path / "out", "--time-limit", 330]

@@ -1,7 +1,7 @@
 """Trained networks from the Hugging Face hub as PyTorch exports them, float32 in and out, and real samples for them.
 
 Usage: python -m tests.gpu.trained_networks OUT_DIR NAME.PRECISION [WAV...]
-Writes model.onnx and samples.npz. Whisper's samples are the WAV files, of 16 kHz.
+Writes model.onnx and samples.npz. Whisper's samples are the WAV files, of 16 kHz. PVT's weights are seeded.
 """
 
 import sys
@@ -20,6 +20,8 @@ HUB = {
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "whisper": "openai/whisper-tiny",
     "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "t5": "google-t5/t5-small",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
 PHOTOS = ["astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png", "motorcycle_left.png", "rocket.jpg"]
@@ -57,9 +59,9 @@ def speech(paths):
     return dict(extract(clips, sampling_rate=16000, return_tensors="np"))
 
 
-def tokens(name, *texts):
+def tokens(name, *texts, keys=("input_ids", "attention_mask", "token_type_ids")):
     encoded = transformers.AutoTokenizer.from_pretrained(HUB[name])(*texts, padding=True, return_token_type_ids=True)
-    return {key: np.array(encoded[key], np.int64) for key in ("input_ids", "attention_mask", "token_type_ids")}
+    return {key: np.array(encoded[key], np.int64) for key in keys}
 
 
 class Served(nn.Module):
@@ -88,15 +90,24 @@ def reranker():
     return network, lambda network, inputs: {"logits": network(**inputs).logits}, samples
 
 
+def hidden_states(network, inputs):
+    return {"last_hidden_state": network(**inputs).last_hidden_state}
+
+
 def whisper(*clips):
-    network = transformers.WhisperModel.from_pretrained(HUB["whisper"]).encoder
-    return network, lambda network, inputs: {"last_hidden_state": network(**inputs).last_hidden_state}, speech(clips)
+    return transformers.WhisperModel.from_pretrained(HUB["whisper"]).encoder, hidden_states, speech(clips)
 
 
-def resnet18():
+def t5():
+    samples = tokens("t5", QUESTIONS + PASSAGES, keys=("input_ids", "attention_mask"))
+    return transformers.T5EncoderModel.from_pretrained(HUB["t5"]), hidden_states, samples
+
+
+def classifier(name):
     import timm
 
-    network = timm.create_model(f"hf-hub:{HUB['resnet18']}", pretrained=True)
+    torch.manual_seed(0)
+    network = timm.create_model(f"hf-hub:{HUB[name]}", pretrained=True) if name in HUB else timm.create_model(name)
     return network, lambda network, inputs: {"logits": network(inputs["pixel_values"])}, photos(224)
 
 
@@ -110,8 +121,8 @@ def minilm():
 
 def export(folder, stem, *clips):
     name, precision = stem.split(".")
-    makers = {make.__name__: make for make in (detr, reranker, whisper, resnet18, minilm)}
-    network, answer, samples = makers[name](*clips)
+    makers = {make.__name__: make for make in (detr, reranker, whisper, t5, minilm)}
+    network, answer, samples = makers[name](*clips) if name in makers else classifier(name)
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     if precision != "fp32" and isinstance(network, transformers.PreTrainedModel):
         network.set_attn_implementation("eager")  # The exporter gets the narrow types of fused attention wrong.
@@ -121,7 +132,7 @@ def export(folder, stem, *clips):
         outputs = list(answer(network.eval(), rows))
         served, inputs = Served(network, answer, list(samples), dtype).eval(), tuple(rows.values())
         axes = dict.fromkeys(samples, {0: "batch", 1: "length"} if "input_ids" in samples else {0: "batch"})
-        axes |= {output: {0: "batch"} for output in outputs}
+        axes |= dict.fromkeys(outputs, axes["input_ids"] if name == "t5" else {0: "batch"})
         names = {"input_names": list(samples), "output_names": outputs, "dynamic_axes": axes}
         torch.onnx.export(served, inputs, folder / "model.onnx", dynamo=False, opset_version=19, **names)
     np.savez(folder / "samples.npz", **samples)
