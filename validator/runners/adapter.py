@@ -63,7 +63,8 @@ class ReferenceAdapter:
 
     def _filling_its_batch(self, sample: Tensors) -> list[Tensors]:
         """A reference with a fixed batch gets the sample in every row."""
-        return [sample] * max((self._fixed_batch(name, values) for name, values in sample.items()), default=1)
+        whole = {spec.name for spec in self._layout.inputs if spec.is_per_request}
+        return [sample] * max((self._fixed_batch(name, sample[name]) for name in sample.keys() - whole), default=1)
 
     def _ask(self, infer: Callable[[Tensors], Reply], rows: Sequence[Tensors]) -> list[Tensors]:
         inputs = {name: self._fit_input(self._inputs[name], values) for name, values in self._layout.join(rows).items()}

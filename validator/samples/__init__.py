@@ -16,7 +16,8 @@ from validator.samples.arrays import npy_sources, npz_source
 from validator.samples.encoded import encoded_source
 from validator.samples.fitting import Target
 from validator.samples.images import image_source
-from validator.samples.perf_analyzer import json_source
+from validator.samples.perf_analyzer import parse_json, perf_analyzer_source
+from validator.samples.polygraphy import is_polygraphy, polygraphy_sources
 from validator.samples.source import Source, reading
 from validator.samples.strings import byte_size
 from validator.samples.text import text_source
@@ -74,8 +75,14 @@ def _sources(path: Path, target: Target) -> list[Source]:
         return archives + npy_sources(_ending_in((".npy",), arrays), target)
     # Beside pictures or arrays, a JSON file holds their labels, and so does a text file beside any of these.
     if documents := _ending_in((".json",), files):
-        return [json_source(file, target) for file in documents]
+        return [source for file in documents for source in _json_sources(file, target)]
     return [text_source(file, target) for file in files]
+
+
+def _json_sources(path: Path, target: Target) -> list[Source]:
+    if is_polygraphy(document := parse_json(path)):
+        return polygraphy_sources(path, document, target)
+    return [perf_analyzer_source(path, document, target)]
 
 
 def _named_file(path: Path) -> Path:

@@ -23,8 +23,8 @@ _HEADER_BYTES = 2**14
 
 
 @dataclass(frozen=True)
-class _Stored:
-    """One .npy file, on disk or in an archive."""
+class Stored:
+    """One .npy file, on disk or inside another file."""
 
     path: Path
     size: int
@@ -35,7 +35,7 @@ class _Stored:
 class _Column:
     """The values of one tensor for all samples."""
 
-    stored: _Stored
+    stored: Stored
     spec: TensorSpec
     dtype: np.dtype[Any]
     offset: int
@@ -67,25 +67,25 @@ def npz_source(path: Path, target: Target) -> Source:
             f"{limits.UNPACKED_BYTES // limits.MIB} MiB; a few dozen samples are enough"
         )
     arrays = {
-        member.filename.removesuffix(".npy"): _Stored(path, member.file_size, partial(_open_member, path, member))
+        member.filename.removesuffix(".npy"): Stored(path, member.file_size, partial(_open_member, path, member))
         for member in members
         if member.filename.endswith(".npy")
     }
-    return _source(arrays, target, str(path))
+    return arrays_source(arrays, target, str(path))
 
 
 def npy_sources(paths: Sequence[Path], target: Target) -> list[Source]:
     """In each folder, either the files are named after tensors, or each holds samples of the only input."""
-    folders: dict[Path, dict[str, _Stored]] = {}
+    folders: dict[Path, dict[str, Stored]] = {}
     for path in paths:
         with reading(path, "a .npy file"):
-            folders.setdefault(path.parent, {})[path.stem] = _Stored(path, path.stat().st_size, partial(_open, path))
+            folders.setdefault(path.parent, {})[path.stem] = Stored(path, path.stat().st_size, partial(_open, path))
     sources = []
     for folder, arrays in folders.items():
         if len(target.needed) > 1 or any(spec.name in arrays for spec in target.inputs):
-            sources.append(_source(arrays, target, str(folder)))
+            sources.append(arrays_source(arrays, target, str(folder)))
         else:
-            sources += [_source({name: stored}, target, str(stored.path)) for name, stored in arrays.items()]
+            sources += [arrays_source({name: stored}, target, str(stored.path)) for name, stored in arrays.items()]
     return sources
 
 
@@ -99,11 +99,11 @@ def _open_member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _source(arrays: Mapping[str, _Stored], target: Target, where: str) -> Source:
+def arrays_source(arrays: Mapping[str, Stored], target: Target, where: str) -> Source:
     columns = [_column(arrays[name], spec, where) for name, spec in target.match(arrays, where).items()]
-    # One shape tensor serves a whole request, so it may be stored once.
+    # A tensor that serves a whole request may be stored once.
     counts = {
-        column.spec.name: column.count for column in columns if column.count > 1 or not column.spec.is_shape_tensor
+        column.spec.name: column.count for column in columns if column.count > 1 or not column.spec.is_per_request
     }
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{count} of {name}" for name, count in counts.items())
@@ -122,7 +122,7 @@ def _read(columns: Sequence[_Column], target: Target, where: str, positions: Seq
             yield target.sample(rows, expected, f"{where}, sample {position}")
 
 
-def _column(stored: _Stored, spec: TensorSpec, where: str) -> _Column:
+def _column(stored: Stored, spec: TensorSpec, where: str) -> _Column:
     shape, fortran_order, dtype, offset = _header(stored)
     if dtype.hasobject:
         raise SampleError(
@@ -147,7 +147,7 @@ def _column(stored: _Stored, spec: TensorSpec, where: str) -> _Column:
     return _Column(stored, spec, dtype, offset, count, row, shape if fortran_order else None)
 
 
-def _header(stored: _Stored) -> tuple[Shape, bool, np.dtype[Any], int]:
+def _header(stored: Stored) -> tuple[Shape, bool, np.dtype[Any], int]:
     with reading(stored.path, "NumPy arrays"), stored.open() as file:
         start = io.BytesIO(file.read(_HEADER_BYTES))
         npy: Any = np.lib.format  # Untyped in the NumPy that Python 3.10 gets.

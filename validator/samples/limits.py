@@ -4,6 +4,8 @@ MIB = 2**20
 
 FOLDER_ENTRIES = 200_000
 JSON_BYTES = 256 * MIB
+ITERATIONS = 10_000
+"""In one file of Polygraphy's."""
 TEXT_BYTES = 64 * MIB
 UNPACKED_BYTES = 4096 * MIB
 """Of an .npz, by its directory. Reaching a sample means unpacking all that lies before it."""

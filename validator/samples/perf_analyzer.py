@@ -25,10 +25,12 @@ Entry = Mapping[str, Any]
 _NUMBERS = {int, float, bool}
 
 
-def json_source(path: Path, target: Target) -> Source:
-    document = _parse(path)
+def perf_analyzer_source(path: Path, document: Any, target: Target) -> Source:
     if not isinstance(document, dict) or "data" not in document:
-        raise SampleError(f'{path} is not in perf_analyzer\'s format; write {{"data": [{{"INPUT_NAME": [1, 2, 3]}}]}}')
+        raise SampleError(
+            f"{path} is not in perf_analyzer's format, nor in Polygraphy's; "
+            'write {"data": [{"INPUT_NAME": [1, 2, 3]}]}'
+        )
     refuse_misspelt(document, ("data", "validation_data"), str(path))
     data = _entries(document["data"], "data", path)
     recorded = document.get("validation_data")
@@ -40,7 +42,7 @@ def json_source(path: Path, target: Target) -> Source:
     return Source(len(data), partial(_read, path, data, answers, target))
 
 
-def _parse(path: Path) -> Any:
+def parse_json(path: Path) -> Any:
     with reading(path, "JSON"):
         if path.stat().st_size > limits.JSON_BYTES:
             raise SampleError(
