@@ -3,10 +3,13 @@
 A `model.plan` may be a real engine or a stand-in. `load_rules` has what the C++ backends fill in and refuse.
 """
 
+import fcntl
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import triton_python_backend_utils as pb
@@ -16,7 +19,8 @@ from validator.demo.load_rules.tensors import Config, session_tensors
 from validator.demo.standin import MAGIC, StandIn, StandInRunner, cpu_session
 from validator.errors import InferenceError
 from validator.runners.base import Reply, Runner
-from validator.tensors import DTYPES, Array, Tensors
+from validator.runners.joining import Joining
+from validator.tensors import DTYPES, Tensors
 
 if TYPE_CHECKING:
     from validator.runners.tensorrt import TensorRTRunner
@@ -31,38 +35,51 @@ class TritonPythonModel:
 
     def initialize(self, arguments: dict[str, str]) -> None:
         self._config: Config = json.loads(arguments["model_config"])
-        self._batches = self._config["max_batch_size"] > 0
-        self._runner = _ModelFile(self._config).open(instance=int(arguments["model_instance_name"].rsplit("_", 1)[-1]))
+        self._joining, file = Joining(self._config), _ModelFile(self._config)
+        self._runner = file.open(instance=int(arguments["model_instance_name"].rsplit("_", 1)[-1]))
+        self._lock = file.open_as_lock()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Joins the requests into one batch, as the real backends do."""
         # DLPack, because under NumPy 2 `as_numpy` and `pb.Tensor` silently give empty data.
         parts = [{tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()} for request in requests]
         try:
-            outputs = self._run(parts)
+            replies = self._joining.split(self._run(parts), parts)
         except InferenceError as error:
             return [pb.InferenceResponse(error=pb.TritonError(str(error))) for _ in requests]
-        responses, start = [], 0
-        for request, part in zip(requests, parts, strict=True):
-            rows = slice(start, start := start + len(next(iter(part.values())))) if self._batches else Ellipsis
+        responses = []
+        for request, outputs in zip(requests, replies, strict=True):
             tensors = [
-                pb.Tensor.from_dlpack(name, np.require(outputs[name][rows], requirements=["C", "W"]))
+                pb.Tensor.from_dlpack(name, np.require(outputs[name], requirements=["C", "W"]))
                 for name in request.requested_output_names()
                 if name in outputs
             ]
             responses.append(pb.InferenceResponse(tensors))
         return responses
 
-    def _run(self, parts: list[dict[str, Array]]) -> Tensors:
-        if len(parts) == 1:
-            return self._runner.infer(parts[0]).outputs
-        try:
-            joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        except ValueError as error:
-            raise InferenceError(f"the stand-in backend cannot join ragged requests: {error}") from None
-        if isinstance(self._runner, StandInRunner):
-            return self._runner.infer(joined, merged=True).outputs
-        return self._runner.infer(joined).outputs
+    def _run(self, parts: Sequence[Tensors]) -> Tensors:
+        joined = self._joining.join(parts)
+        if not isinstance(self._runner, StandInRunner):
+            return self._runner.infer(joined).outputs
+        with _executing(self._lock) if self._lock else nullcontext(False) as overlapping:
+            return self._runner.infer(
+                joined, len(parts) > 1, overlapping, parts if self._joining.ragged else ()
+            ).outputs
+
+
+@contextmanager
+def _executing(lock: IO[bytes]) -> Iterator[bool]:
+    """Whether another instance is executing already. Each is a process, and shares the lock while it executes."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        overlapping = False
+    except BlockingIOError:
+        overlapping = True
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    try:
+        yield overlapping
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 class _Zeros:
@@ -112,6 +129,11 @@ class _ModelFile:
         if self._standin or self._is_onnx:
             return StandInRunner(self._standin or StandIn(), instance, self._session)
         return self._real_engine
+
+    def open_as_lock(self) -> IO[bytes] | None:
+        """Only for a fault that needs it."""
+        is_needed = self._standin and any(fault.only_overlapping for fault in self._standin.faults)
+        return self._path.open("rb") if is_needed else None
 
     def _engine(self, with_tensors: bool) -> tensorrt.Engine:
         if self._standin is None:

@@ -35,6 +35,10 @@ class Fault:
     same_at_every_size: bool = False
     """Otherwise `garbage` in batches differs from size to size, as most real faults do."""
     only_merged: bool = False
+    only_unequal: bool = False
+    """Strike only when ragged requests of unequal lengths were merged."""
+    only_overlapping: bool = False
+    """Strike only an execution that starts while another instance of the model is executing."""
     only_warm: bool = False
     """Strike only at a size that has run before, as when a specialised kernel replaces a general one."""
     instance: int | None = None
@@ -50,6 +54,8 @@ class Execution:
     merged: bool
     instance: int
     warm: bool
+    unequal: bool = False
+    overlapping: bool = False
 
     @property
     def first_input(self) -> Array:
@@ -94,6 +100,8 @@ def _strikes(fault: Fault, execution: Execution) -> bool:
         and execution.number % fault.every == 0
         and (fault.share >= 1 or np.random.default_rng([fault.seed, execution.number]).random() < fault.share)
         and (execution.merged or not fault.only_merged)
+        and (execution.unequal or not fault.only_unequal)
+        and (execution.overlapping or not fault.only_overlapping)
         and (execution.warm or not fault.only_warm)
         and fault.instance in (None, execution.instance)
     )

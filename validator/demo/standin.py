@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from validator.demo.faults import Execution, Fault, add_rounding, inject
 from validator.errors import InferenceError
 from validator.runners.base import Reply
@@ -69,16 +71,23 @@ class StandInRunner:
         self._sizes_run: set[object] = set()
         self._previous: Tensors = {}
 
-    def infer(self, inputs: Tensors, merged: bool = False) -> Reply:
-        standin = self._standin
-        self._refuse_outside_profile(inputs)
+    def infer(
+        self, inputs: Tensors, merged: bool = False, overlapping: bool = False, ragged: Sequence[Tensors] = ()
+    ) -> Reply:
+        """`ragged` has the requests that `inputs` was flattened from. Faults and profiles go by their shapes."""
+        standin, rows = self._standin, _padded(ragged) if ragged else inputs
+        self._refuse_outside_profile(rows)
         try:
             right = dict(zip(self._output_names, self._session.run(None, dict(inputs)), strict=True))
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             raise InferenceError(str(error)) from None
         self._executions += 1
-        size = inputs[min(inputs)].shape[:1]
-        execution = Execution(inputs, self._executions, self._previous, merged, self._instance, size in self._sizes_run)
+        size = rows[min(rows)].shape[:1]
+        unequal = any(each[name].shape[1:] != rows[name].shape[1:] for each in ragged for name in rows)
+        warm = size in self._sizes_run
+        execution = Execution(
+            rows, self._executions, self._previous, merged, self._instance, warm, unequal, overlapping
+        )
         self._sizes_run.add(size)
         self._previous, outputs = right, {}
         for name, values in right.items():
@@ -100,6 +109,16 @@ class StandInRunner:
         refusals = [next(_refusals(inputs, profile), None) for profile in profiles]
         if all(refusals):  # The backend then goes on with the first profile.
             raise InferenceError(refusals[0])
+
+
+def _padded(requests: Sequence[Tensors]) -> Tensors:
+    """As one batch, with zeros after the shorter rows."""
+    batch = {}
+    for name in requests[0]:
+        longest = np.max([each[name].shape for each in requests], axis=0)
+        gaps = ([(0, 0), *((0, gap) for gap in (longest - each[name].shape)[1:])] for each in requests)
+        batch[name] = np.concatenate([np.pad(each[name], gap) for each, gap in zip(requests, gaps, strict=True)])
+    return batch
 
 
 def _refusals(inputs: Tensors, profile: Sequence[tuple[int, int] | None]) -> Iterator[str]:

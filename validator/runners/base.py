@@ -58,6 +58,15 @@ class MergingRunner(Runner, Protocol):
         """Send them at once, behind up to this many full batches. It is `MERGED` if any surely shared an execution."""
 
 
+@runtime_checkable
+class OverlappingRunner(Runner, Protocol):
+    overlap_at_limit: bool
+    """Its batcher would merge smaller requests, so only full batches are sure to overlap unmerged."""
+
+    def infer_overlapping(self, requests: Sequence[Tensors]) -> Reply:
+        """Send them at once, for several instances to run at the same time. It is `SURE` if none was merged."""
+
+
 class Reference(Protocol):
     """A trusted implementation of a model. Every member raises `ReferenceUnusable` if it cannot be started."""
 

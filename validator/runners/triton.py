@@ -13,7 +13,7 @@ import numpy as np
 from validator.errors import Crowded, InferenceError, TritonError, TritonUnreachable, Unsafe
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.queueing import queue_policy
-from validator.modelconfig.traits import signature_of
+from validator.modelconfig.traits import instance_count, signature_of
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
 from validator.runners.wire import can_be_salted, decode, digest, encode, salted
@@ -29,6 +29,7 @@ _HUNGRY_SECONDS = 0.25
 _LEAST_SHARE_HELD = 0.4
 MOST_TOGETHER = 64
 _FENCES = 2
+_TOO_MANY = "clients would not bear several requests at once"
 _Shape = tuple[tuple[int, ...], ...]
 
 
@@ -56,6 +57,7 @@ class TritonRunner:
         """What the response cache now holds of ours. Beside clients, the statistics cannot show whose a hit was."""
         self._fences_held: list[bool] = []
         self._rows_seen, self._reloaded = 0, False
+        self._instances, self.overlap_at_limit = instance_count(config), self._policy.merges
         self.holds_requests = self._policy.delay > 0
         # A bounded queue keeps a place for a client that we have not seen yet.
         self.most_together = max(1, min(self._policy.size or MOST_TOGETHER, MOST_TOGETHER) - 1) * self._policy.merges
@@ -67,29 +69,43 @@ class TritonRunner:
         return self._probe(inputs, apart=True)
 
     def infer_together(self, requests: Sequence[Tensors], blockers: int) -> Reply:
-        whole = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
-        whole |= {name: requests[0][name] for name in self._shape_tensors & set(whole)}
+        filling, size = self._shortest_rows(requests), sum(self._sizes(requests))
         with as_inference_errors():
-            clients, before, (size, _) = self._clients, self._observe(), self._size_and_shape(whole)
-            ahead, behind = self._escort(whole, len(requests), blockers)
-            if self._caches and not can_be_salted(whole):
-                if not self._sent.isdisjoint(map(digest, requests)):
-                    return Reply({}, AsSent.CACHED)
-                self._sent.update(map(digest, requests))
+            before = self._observe()
+            ahead, behind = self._escort(filling, requests, blockers)
+            if self._would_be_cached(requests):
+                return Reply({}, AsSent.CACHED)
             sent, extra_rows = len(requests) + ahead + behind, (ahead + behind) * self._limit
-            try:
-                parts = list(map(decode, self._send_between(whole, requests, ahead, behind)))
-            except TritonError:
-                clients.count_own(size + extra_rows, failures=sent)
-                raise
+            with self._counting_failures(size + extra_rows, sent):
+                parts = list(map(decode, self._send_between(filling, requests, ahead, behind)))
             window = self._await_rows(before, size + extra_rows)
-        clients.count_own(size + extra_rows, seconds=window.request_seconds)
-        clients.observe(window.after, time.monotonic(), full=window.executions)
-        clients.note_failures(size + extra_rows, time.monotonic())
+        self._count_own(window, size + extra_rows, window.executions)
         # Clients only add to this count, so they can hide a merge but not feign one.
         answers = window.executions.total() + window.cache_hits
         as_sent = AsSent.MERGED if window.executions and answers < sent else AsSent.POSSIBLY
-        return Reply({}, as_sent, extra_rows, clients.largest_batch, parts)
+        return Reply({}, as_sent, extra_rows, self._clients.largest_batch, parts)
+
+    def infer_overlapping(self, requests: Sequence[Tensors]) -> Reply:
+        sizes = self._sizes(requests)
+        rows, ours = sum(sizes), Counter(sizes)
+        joinable = [size for size in ours if self._policy.merges and size < self._limit]
+        with as_inference_errors():
+            clients, before = self._clients, self._observe()
+            self._refuse_unsafe_overlap(requests)
+            if self._would_be_cached(requests):
+                return Reply({}, AsSent.CACHED)
+            with self._counting_failures(rows, len(requests)):
+                parts = list(map(decode, self._server.infer_together(list(map(self._request, requests)))))
+            if joinable and clients.largest_batch:  # Until ours are counted, clients' executions could pass for them.
+                time.sleep(USUAL_LAG_SECONDS)
+            window = self._await_rows(before, rows)
+        missing, others = ours - window.executions, window.executions - ours
+        may_be_merged = joinable and (missing or max(others, default=0) > min(joinable))
+        self._count_own(window, rows, window.executions if may_be_merged else ours)
+        as_sent = AsSent.POSSIBLY if may_be_merged else AsSent.SURE
+        if window.cache_hits and sum(window.executions.elements()) < rows:
+            as_sent = AsSent.CACHED
+        return Reply({}, as_sent, 0, clients.largest_batch if self._policy.merges else 0, parts)
 
     def has_clients_to_join(self, look_closely: bool) -> bool:
         """Call it before the first probe. Where that probe could hurt clients, they get a moment to show."""
@@ -122,6 +138,12 @@ class TritonRunner:
         batched = [rows for name, rows in inputs.items() if self._limit and name not in self._shape_tensors]
         return len(batched[0]) if batched else 1, tuple(rows.shape[1:] for rows in batched)
 
+    def _sizes(self, requests: Sequence[Tensors]) -> list[int]:
+        return [self._size_and_shape(each)[0] for each in requests]
+
+    def _shapes(self, requests: Sequence[Tensors]) -> set[_Shape]:
+        return {self._size_and_shape(each)[1] for each in requests}
+
     def _probe(self, inputs: Tensors, apart: bool) -> Reply:
         size, shape = self._size_and_shape(inputs)
         joinable = self._policy.merges and size < self._limit
@@ -141,11 +163,8 @@ class TritonRunner:
             fenced = (apart or (is_one_shot and size == 1)) and joinable and self._may_fence(inputs)
             fences = Counter({self._limit: 2 * fenced})
             extra_rows = 2 * self._limit * fenced
-            try:
+            with self._counting_failures(extra_rows, 1 + 2 * fenced):
                 outputs = decode(self._send_between(inputs, [inputs], 1, 1)[0] if fenced else self._send(inputs))
-            except TritonError:
-                clients.count_own(extra_rows, failures=1 + 2 * fenced)
-                raise
             clients.count_own(size + extra_rows, seconds=time.monotonic() - started)
             self._sent |= {digest(inputs)} if is_one_shot else set()
             self._reply_bytes[shape] = sum(values.nbytes for values in outputs.values()) // size
@@ -236,20 +255,67 @@ class TritonRunner:
             for name, rows in inputs.items()
         }
 
-    def _escort(self, whole: Tensors, requests: int, blockers: int) -> tuple[int, int]:
+    def _shortest_rows(self, requests: Sequence[Tensors]) -> Tensors:
+        """To fill fences with. A ragged engine's profile may not admit a full batch of the longest."""
+        shapes = [self._size_and_shape(each)[1] for each in requests]
+        shortest = min(shapes, key=lambda shape: sum(map(math.prod, shape)))
+        alike = [each for each, shape in zip(requests, shapes, strict=True) if shape == shortest]
+        return {
+            name: rows if name in self._shape_tensors else np.concatenate([each[name] for each in alike])
+            for name, rows in alike[0].items()
+        }
+
+    def _escort(self, filling: Tensors, requests: Sequence[Tensors], blockers: int) -> tuple[int, int]:
         """The full batches ahead of requests that are to merge, and behind. Beside clients they are fences."""
-        clients, (size, shape) = self._clients, self._size_and_shape(whole)
+        clients, size, shapes = self._clients, sum(self._sizes(requests)), self._shapes(requests)
         if clients.largest_batch:
-            is_cramped = 0 < self._policy.size < 2 * (requests + _FENCES + clients.largest_batch)
-            if is_cramped or not self._may_fence(whole):
-                raise Unsafe("clients would not bear several requests at once")
+            is_unsafe = any(clients.why_unsafe(shape, size + _FENCES * self._limit) for shape in shapes)
+            if is_unsafe or self._is_cramped(len(requests) + _FENCES) or not self._may_fence(filling):
+                raise Unsafe(_TOO_MANY)
             return 1, 1
         # All are in memory at once, so together they get the bytes of two fences.
-        affordable = int(_FENCES * (self._fence_bytes // self._full_batch_bytes(whole)))
-        blockers = min(blockers, self.most_together - requests, affordable)
-        while blockers and clients.nears_timeout(shape, size + blockers * self._limit):
+        affordable = int(_FENCES * (self._fence_bytes // self._full_batch_bytes(filling)))
+        blockers = min(blockers, self.most_together - len(requests), affordable)
+        while blockers and any(clients.nears_timeout(shape, size + blockers * self._limit) for shape in shapes):
             blockers -= 1
         return blockers, 0
+
+    def _refuse_unsafe_overlap(self, requests: Sequence[Tensors]) -> None:
+        clients, sizes = self._clients, self._sizes(requests)
+        if clients.largest_batch and (clients.fill_the_queue or self._is_cramped(len(requests))):
+            raise Unsafe(_TOO_MANY)
+        if 0 < self._policy.size < len(requests):
+            raise Unsafe(f"{len(requests)} requests at once would overflow its `max_queue_size` of {self._policy.size}")
+        for shape in self._shapes(requests):
+            if why := clients.why_unsafe(shape, sum(sizes), len(requests)):
+                raise Unsafe(why)
+            if clients.nears_timeout(shape, sum(sizes[self._instances :])):
+                raise Unsafe(f"requests at once would near its queue timeout of {1000 * self._policy.timeout:g} ms")
+
+    def _is_cramped(self, requests: int) -> bool:
+        return 0 < self._policy.size < 2 * (requests + self._clients.largest_batch)
+
+    def _would_be_cached(self, requests: Sequence[Tensors]) -> bool:
+        """If not, they are noted as sent."""
+        if self._caches and not any(map(can_be_salted, requests)):
+            if not self._sent.isdisjoint(map(digest, requests)):
+                return True
+            self._sent.update(map(digest, requests))
+        return False
+
+    @contextmanager
+    def _counting_failures(self, rows: int, requests: int) -> Iterator[None]:
+        try:
+            yield
+        except TritonError:
+            self._clients.count_own(rows, failures=requests)
+            raise
+
+    def _count_own(self, window: Window, rows: int, executions: Counter[int]) -> None:
+        """`executions` are those that may have been ours."""
+        self._clients.count_own(rows, seconds=window.request_seconds)
+        self._clients.observe(window.after, time.monotonic(), full=executions)
+        self._clients.note_failures(rows, time.monotonic())
 
     def _may_fence(self, inputs: Tensors) -> bool:
         clients, (size, shape) = self._clients, self._size_and_shape(inputs)
