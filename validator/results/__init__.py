@@ -57,6 +57,8 @@ class ReferenceInfo:
     provider: str
     """An ONNX Runtime provider; `triton` or `previous_version` for a served model; `recorded` for stored answers."""
     onnx_path: Path | None = None
+    is_engine: bool = field(default=False, compare=False)
+    """A served model that may round as an engine does, unlike plain ONNX Runtime."""
 
 
 @dataclass(frozen=True)

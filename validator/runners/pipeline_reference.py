@@ -1,8 +1,8 @@
 """Another ensemble as a pipeline's reference. It mostly shares steps with the pipeline, and so has its clients."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from validator.catalog.served import ServedModel
 from validator.errors import ReferenceUnusable, TritonUnreachable
 from validator.results import ReferenceInfo
 from validator.runners.base import Reference, Reply
@@ -16,12 +16,13 @@ from validator.triton.server import TritonServer
 class _PipelineReference:
     info: ReferenceInfo
     signature: Signature
-    model: ServedModel
+    shadow: ShadowReference
     runner: PipelineRunner
 
     def infer(self, inputs: Tensors) -> Reply:
+        shadow, infer = self.shadow, partial(self.runner.infer_on, self.shadow.model)
         try:
-            return self.runner.infer_on(self.model, inputs)
+            return shadow.retry_until_as_sent(infer, inputs) if shadow.must_run_as_sent else infer(inputs)
         except TritonUnreachable as error:
             raise ReferenceUnusable(str(error)) from None
 
@@ -30,5 +31,5 @@ def beside_pipeline(reference: Reference | None, server: TritonServer, runner: P
     if isinstance(reference, ShadowReference) and reference.server is server and reference.model.members:
         for name in (engine.name for engine in reference.model.engines if engine in runner.model.engines):
             runner.uncompared[f"{name} against a reference"] = "the reference holds that engine too"
-        return _PipelineReference(reference.info, reference.signature, reference.model, runner)
+        return _PipelineReference(reference.info, reference.signature, reference, runner)
     return reference

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from validator.buckets.files import outage_of
 from validator.buckets.paths import shown
 from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
 from validator.catalog.repository import outage_for
+from validator.catalog.served import ServedModel
 from validator.errors import BucketOutage, ReferenceUnusable, TritonError, UsageError
 from validator.results import ReferenceInfo
 from validator.runners.base import Reference, Reply
 from validator.runners.cached import AnswerCache, CachedReference
+from validator.runners.ragged_reference import as_served
 from validator.runners.shadow import ShadowReference
 from validator.settings import Settings
+from validator.system.memory import request_byte_limit
 from validator.tensors import Signature, Tensors
 from validator.triton.server import TritonServer
 
@@ -65,15 +69,24 @@ def _open(
         own = named_shadow(host, named.model, named.version, version)
         if (host.address, *own.key) == (server.address, name, version):
             raise ReferenceUnusable("`reference` names the model itself; name its ONNX source or another version")
-        return ShadowReference(host, own, path, file)
+        return _shadow(host, own, settings, path, file)
     # A sibling that Triton already holds costs no more GPU memory, unlike our own copy of its file.
     if not (named or onnx_file(settings, name, version)) and (
         shadow := sibling_shadow(server, server.index(), name, version)
     ):
-        return ShadowReference(server, shadow, path, file)
+        return _shadow(server, shadow, settings, path, file)
     if path and not os.access(path, os.R_OK):
         raise ReferenceUnusable(f"{shown(path)} is missing or cannot be read; correct `reference`, or mount it")
+    with suppress(TritonError):  # Only a private copy may be served, under another name.
+        return file and as_served(file, server.config(name, version))
     return file
+
+
+def _shadow(
+    host: TritonServer, model: ServedModel, settings: Settings, path: Path | None, file: CachedReference | None
+) -> ShadowReference:
+    fence_bytes = request_byte_limit(settings.max_request_bytes)
+    return ShadowReference(host, model, path, file and as_served(file, model.config), fence_bytes)
 
 
 def _second_triton(stack: ExitStack, settings: Settings) -> TritonServer:

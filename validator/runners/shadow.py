@@ -1,38 +1,65 @@
 """A model that Triton serves, used as the reference."""
 
+import random
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from validator.catalog.served import ServedModel
-from validator.errors import ReferenceUnusable, TritonUnreachable
-from validator.modelconfig.traits import signature_of
+from validator.errors import InferenceError, ReferenceUnusable, TritonUnreachable
+from validator.modelconfig.queueing import queue_policy
+from validator.modelconfig.traits import is_onnx, signature_of, uses_tensorrt
 from validator.results import ReferenceInfo
-from validator.runners.base import Reply
+from validator.runners.base import AsSent, Reply
+from validator.runners.clients import ClientMemory
 from validator.runners.onnx_source import Roundable
-from validator.runners.triton import as_inference_errors
-from validator.runners.wire import decode, encode
+from validator.runners.pipeline import PipelineRunner
+from validator.runners.triton import TritonRunner, as_inference_errors
+from validator.runners.wire import can_be_salted, decode, digest, encode, salted
 from validator.tensors import VARIABLE, Signature, Tensors, TensorSpec
 from validator.triton.server import TritonServer
+
+_TRIES = 12
 
 
 class ShadowReference:
     def __init__(
-        self, server: TritonServer, model: ServedModel, onnx_path: Path | None = None, file: Roundable | None = None
+        self,
+        server: TritonServer,
+        model: ServedModel,
+        onnx_path: Path | None = None,
+        file: Roundable | None = None,
+        fence_bytes: int = 0,
     ) -> None:
-        self.server, self.model, self._file = server, model, file
-        self.info = ReferenceInfo(f"model {model.name} v{model.version} on {server.address}", "triton", onnx_path)
-        declared = signature_of(model.config)
-        batch_axis = (VARIABLE,) if declared.max_batch_size else ()
+        self.server, self.model, self._file, self._fence_bytes = server, model, file, fence_bytes
+        config, parts = model.config, (model, *model.members)
+        is_engine = bool(model.engines) if model.members else uses_tensorrt(config) or not is_onnx(config)
+        source = f"model {model.name} v{model.version} on {server.address}"
+        self.info = ReferenceInfo(source, "triton", onnx_path, is_engine)
+        self.must_run_as_sent = is_engine and any(queue_policy(part.config).merges for part in parts)
+        """It may be wrong in batches, and its batcher may put our request into one."""
+        self._caches = any(part.config.response_cache.enable for part in parts)
+        self._answers: dict[bytes, Reply] = {}
+        """To questions that its response cache would answer from now on."""
+        self._gave_up = False
+        """On the last question. To spare its clients, the next gets one try."""
+        declared = signature_of(config)
 
         def whole(spec: TensorSpec) -> TensorSpec:
-            return replace(spec, shape=(*batch_axis, *spec.shape))
+            has_rows = declared.max_batch_size and not spec.is_shape_tensor
+            return replace(spec, shape=(VARIABLE, *spec.shape)) if has_rows else spec
 
         self.signature = Signature(tuple(map(whole, declared.inputs)), tuple(map(whole, declared.outputs)))
 
     def infer(self, inputs: Tensors) -> Reply:
         try:
+            if self.must_run_as_sent:
+                return self._infer_as_sent(inputs)
+            request = encode(*self.model.key, salted(inputs) if self._caches else inputs)
             with as_inference_errors():
-                return Reply(decode(self.server.infer(encode(*self.model.key, inputs))))
+                return Reply(decode(self.server.infer(request)))
         except TritonUnreachable as error:
             raise ReferenceUnusable(str(error)) from None
 
@@ -40,3 +67,38 @@ class ShadowReference:
         if self._file is None:
             raise ReferenceUnusable("its ONNX file is not at hand")
         return self._file.infer_rounded(inputs)
+
+    def _infer_as_sent(self, inputs: Tensors) -> Reply:
+        if not self._caches or can_be_salted(inputs):
+            return self.retry_until_as_sent(self._runner.infer_apart, inputs)
+        if (key := digest(inputs)) not in self._answers:
+            self._answers[key] = self.retry_until_as_sent(self._runner.infer_apart, inputs)
+        return self._answers[key]
+
+    def retry_until_as_sent(self, infer: Callable[[Tensors], Reply], inputs: Tensors) -> Reply:
+        """Only `SURE` will do. Doubtful answers that agree prove nothing, since merges of one size spoil alike."""
+        for _ in range(1 if self._gave_up else _TRIES):
+            started, reply = time.monotonic(), infer(inputs)
+            if reply.as_sent is AsSent.CACHED:
+                raise InferenceError("its response cache holds an answer that may come from a batch; turn it off")
+            if reply.clients:  # Their turn. Uneven, to fall out of step with them.
+                time.sleep(random.uniform(0.5, 1.5) * (time.monotonic() - started))
+            if reply.as_sent is AsSent.SURE:
+                self._gave_up = False
+                return Reply(reply.outputs)
+        self._gave_up = True
+        raise InferenceError(
+            "it is too busy to run our request apart from its clients', and an engine may be wrong in batches; "
+            "use the ONNX file as the reference, or a copy that has no clients"
+        )
+
+    @cached_property
+    def _runner(self) -> TritonRunner | PipelineRunner:
+        server, model = self.server, self.model
+        runner = (
+            PipelineRunner(server, model, {})
+            if model.members
+            else TritonRunner(server, model.config, model.version, self._fence_bytes, ClientMemory(), False)
+        )
+        runner.has_clients_to_join(look_closely=True)  # So that the first question has its fences too.
+        return runner
