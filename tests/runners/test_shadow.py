@@ -102,3 +102,8 @@ def test_doubtful_answers_never_count_and_clients_are_spared_after_a_failure(sha
         with pytest.raises(InferenceError, match="too busy"):
             reference.retry_until_as_sent(doubtful, question)
     assert asked == [{"x": 1}] * 12 + [{"x": 2}]
+
+
+def test_where_a_fence_can_overtake_it_takes_two_answers_that_agree(shadow):
+    replies = (Reply({"y": np.array([value])}, clients=1) for value in (9.0, 1.0, 1.001))
+    assert shadow("cached").retry_until_as_sent(lambda _: next(replies), {}).outputs["y"] == 1.001

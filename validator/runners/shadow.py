@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from validator.catalog.served import ServedModel
 from validator.errors import InferenceError, ReferenceUnusable, TritonUnreachable
 from validator.modelconfig.queueing import queue_policy
-from validator.modelconfig.traits import is_onnx, signature_of, uses_tensorrt
+from validator.modelconfig.traits import instance_count, is_onnx, signature_of, uses_tensorrt
 from validator.results import ReferenceInfo
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import ClientMemory
@@ -18,10 +20,12 @@ from validator.runners.onnx_source import Roundable
 from validator.runners.pipeline import PipelineRunner
 from validator.runners.triton import TritonRunner, as_inference_errors
 from validator.runners.wire import can_be_salted, decode, digest, encode, salted
-from validator.tensors import VARIABLE, Signature, Tensors, TensorSpec
+from validator.tensors import VARIABLE, Signature, Tensors, TensorSpec, is_float
 from validator.triton.server import TritonServer
 
 _TRIES = 12
+_ALIKE = 0.01
+"""Of the largest value. It leaves room for the bits that are flipped to get past a response cache."""
 
 
 class ShadowReference:
@@ -41,6 +45,8 @@ class ShadowReference:
         self.must_run_as_sent = is_engine and any(queue_policy(part.config).merges for part in parts)
         """It may be wrong in batches, and its batcher may put our request into one."""
         self._caches = any(part.config.response_cache.enable for part in parts)
+        self._may_be_overtaken = self._caches or instance_count(config) > 1
+        """By its fence. A client's lone request then passes for ours if that is counted late, so it takes two."""
         self._answers: dict[bytes, Reply] = {}
         """To questions that its response cache would answer from now on."""
         self._gave_up = False
@@ -77,15 +83,19 @@ class ShadowReference:
 
     def retry_until_as_sent(self, infer: Callable[[Tensors], Reply], inputs: Tensors) -> Reply:
         """Only `SURE` will do. Doubtful answers that agree prove nothing, since merges of one size spoil alike."""
-        for _ in range(1 if self._gave_up else _TRIES):
+        sure: list[Tensors] = []
+        for _ in range((1 if self._gave_up else _TRIES) * (1 + self._may_be_overtaken)):
             started, reply = time.monotonic(), infer(inputs)
             if reply.as_sent is AsSent.CACHED:
                 raise InferenceError("its response cache holds an answer that may come from a batch; turn it off")
             if reply.clients:  # Their turn. Uneven, to fall out of step with them.
                 time.sleep(random.uniform(0.5, 1.5) * (time.monotonic() - started))
-            if reply.as_sent is AsSent.SURE:
+            if reply.as_sent is not AsSent.SURE:
+                continue
+            if not (reply.clients and self._may_be_overtaken) or any(_are_alike(reply.outputs, each) for each in sure):
                 self._gave_up = False
                 return Reply(reply.outputs)
+            sure.append(reply.outputs)
         self._gave_up = True
         raise InferenceError(
             "it is too busy to run our request apart from its clients', and an engine may be wrong in batches; "
@@ -102,3 +112,12 @@ class ShadowReference:
         )
         runner.has_clients_to_join(look_closely=True)  # So that the first question has its fences too.
         return runner
+
+
+def _are_alike(one: Tensors, other: Tensors) -> bool:
+    for name, values in one.items():
+        room = _ALIKE * float(np.abs(values[np.isfinite(values)]).max(initial=0)) if is_float(values.dtype) else 0
+        pair = values.astype(np.float64), other[name].astype(np.float64)
+        if values.shape != other[name].shape or not np.allclose(*pair, 0, room, equal_nan=True):
+            return False
+    return True
