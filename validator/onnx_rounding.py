@@ -1,5 +1,6 @@
 """Rewrite a graph so that it computes in fp32, or so that it rounds as a bf16 engine would."""
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -11,6 +12,8 @@ from validator.onnx_file import bodies_of, graphs_in
 _FIRST_OPSET_WITH_BF16 = 13
 _LARGEST_PARAMETER = 16
 """A constant this small is more often a scale for a shape, or a mask's value, than a weight."""
+_LONGEST_SHAPE = 1024
+"""Shape inference needs the values of no larger constant."""
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 
 
@@ -37,16 +40,13 @@ def widen(model: onnx.ModelProto, types: Collection[int]) -> bool:
 def rounding_to_bf16(model: onnx.ModelProto) -> onnx.ModelProto:
     """Weights and whatever follows from the inputs' values are cast there and back. Arithmetic on shapes is not.
 
-    Raises ValueError for a graph where that would miss much of the rounding.
+    May change `model`. Raises ValueError for a graph where that would miss much of the rounding.
     """
     model = inliner.inline_local_functions(model) if model.functions else model
     widen(model, (TensorProto.FLOAT16, TensorProto.BFLOAT16))
     if any(opset.domain in ("", "ai.onnx") and opset.version < _FIRST_OPSET_WITH_BF16 for opset in model.opset_import):
         model = version_converter.convert_version(model, _FIRST_OPSET_WITH_BF16)
-    model = onnx.shape_inference.infer_shapes(model)
-    graph = model.graph
-    types = {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
-    types |= {each.name: helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer}
+    graph, types = model.graph, _inferred_types(model)
     data = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
     rounded: dict[str, str] = {}
     nodes = []
@@ -63,12 +63,30 @@ def rounding_to_bf16(model: onnx.ModelProto) -> onnx.ModelProto:
                 node.input[position] = rounded.get(name, name)
         nodes.append(node)
     for value in graph.output:
-        if _is_fp32(value.type):
+        if _is_fp32(types[value.name]):
             nodes += _there_and_back(value.name, f"{value.name}/output")
             value.name += "/output"
     del graph.node[:]
     graph.node.extend(nodes)
     return model
+
+
+def _inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Without the weights' values, since inference copies all that it is given several times."""
+    graph = model.graph
+    constants = [
+        each
+        if math.prod(each.dims) <= _LONGEST_SHAPE
+        else TensorProto(name=each.name, data_type=each.data_type, dims=each.dims, data_location=TensorProto.EXTERNAL)
+        for each in graph.initializer
+    ]
+    outline = helper.make_graph(graph.node, graph.name, graph.input, graph.output, constants)
+    outline.value_info.extend(graph.value_info)
+    outline.sparse_initializer.extend(graph.sparse_initializer)
+    light = helper.make_model(outline, ir_version=model.ir_version, opset_imports=model.opset_import)
+    inferred = onnx.shape_inference.infer_shapes(light).graph
+    types = {value.name: value.type for value in (*inferred.input, *inferred.value_info, *inferred.output)}
+    return types | {each.name: helper.make_tensor_type_proto(each.data_type, each.dims) for each in constants}
 
 
 def _is_fp32(kind: onnx.TypeProto | None) -> bool:
