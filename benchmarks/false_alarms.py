@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.table import Row, markdown
 from tests.graphs import weights
-from tests.in_process import examine_standin
+from tests.in_process import check_standin
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
 from validator.results import Verdict
@@ -37,7 +37,7 @@ def tally(checks: int) -> Counter[Verdict]:
     for seed in range(checks):
         turn, level = divmod(seed, len(levels))
         standin = StandIn(graphs[turn % len(graphs)], noise=levels[level][0], batch_noise=levels[level][1])
-        verdicts[examine_standin(standin, reference=turn // len(graphs) % 2 == 0, seed=seed).verdict] += 1
+        verdicts[check_standin(standin, reference=turn // len(graphs) % 2 == 0, seed=seed).verdict] += 1
     return verdicts
 
 

@@ -13,13 +13,14 @@ import onnx
 
 from benchmarks.rig import side_by_side, unprinted
 from benchmarks.table import Row
+from validator.check.engine import check_engine
+from validator.check.options import CheckOptions
 from validator.demo.networks import encoder_block
 from validator.engines import why_no_tensorrt
 from validator.engines.builder import build_plan
 from validator.engines.facts import ShapeRange, as_declared
 from validator.engines.library import toolchain
 from validator.engines.options import BuildOptions
-from validator.examine import CheckOptions, examine
 from validator.results import ModelResult
 from validator.runners.onnx import OnnxReference
 from validator.runners.tensorrt import TensorRTRunner
@@ -62,7 +63,7 @@ def _our_verdict(plan: bytes, source: Path, sizes: set[int]) -> ModelResult:
     settings, schedule = Settings(seed=1), CheckOptions(lambda step: sizes.add(step.size))
     with OnnxReference(source, settings) as reference:
         runner = TensorRTRunner(plan)
-        result = examine(
+        result = check_engine(
             "encoder_block", "1", as_declared(runner.signature, _LIMIT), runner, reference, settings, schedule
         )
     if result.errored or result.reference is None:

@@ -6,8 +6,8 @@ import tritonclient.grpc
 from benchmarks.rig import WIDE_LIMIT, WIDE_ROW, client_infer, require, scratch_triton, side_by_side, write_wide_model
 from benchmarks.table import Row
 from validator.catalog.served import served_model
-from validator.check import check_model
-from validator.examine import CheckOptions
+from validator.check.options import CheckOptions
+from validator.check.server import check_model
 from validator.results import Verdict
 from validator.runners.base import Reference
 from validator.runners.onnx import OnnxReference

@@ -2,7 +2,7 @@
 
 from benchmarks.rig import require, scratch_triton
 from benchmarks.table import Row
-from validator.check import check_server
+from validator.check.server import check_server
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.results import Verdict

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import onnx
 
+from validator.check.engine import check_engine
+from validator.check.options import CheckOptions, ignore
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import toy_onnx
-from validator.examine import CheckOptions, examine
-from validator.examine.prober import ignore
 from validator.onnx_file import graph_signature
 from validator.results import ReferenceInfo
 from validator.settings import Settings
@@ -34,7 +34,7 @@ def served_signature(graph, max_batch_size):
     return Signature(inputs, outputs, max_batch_size)
 
 
-def examine_standin(
+def check_standin(
     standin,
     limit=8,
     reference=True,
@@ -47,7 +47,7 @@ def examine_standin(
 ):
     """`reference` is True for the stand-in's own graph, False for none, or another graph."""
     graph = standin.onnx if reference is True else reference
-    return examine(
+    return check_engine(
         "m",
         "1",
         served_signature(standin.onnx, limit),

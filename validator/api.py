@@ -12,7 +12,7 @@ def check_triton(triton: str | None = None, *, config: Path | str | None = None,
 
     Raises `ValidatorError` for bad settings or a Triton that does not answer, so that neither looks like a verdict.
     """
-    from validator.check import check_server
+    from validator.check.server import check_server
     from validator.quarantine.archive import HistoryFiles
     from validator.quarantine.state.caps import with_known_caps
     from validator.settings import load_settings

@@ -1,6 +1,6 @@
 from validator import check
+from validator.check.options import ProbeEvent
 from validator.cli.reporting import probe_progress
-from validator.examine import ProbeEvent
 
 
 def test_a_line_comes_every_ten_seconds_and_none_before():

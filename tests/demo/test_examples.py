@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import run_cli
-from validator.check import check_server
+from validator.check.server import check_server
 from validator.demo import examples
 from validator.demo.standin import MAGIC
 from validator.settings import Settings

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from validator.examine import examine
+from validator.check.engine import check_engine
 from validator.judge.limits import Rounding, reference_limit
 from validator.judge.outputs import Grain, Key, Statistic
 from validator.results import ReferenceInfo
@@ -31,7 +31,7 @@ each_recording = pytest.mark.parametrize("row", LABELS, ids=lambda row: row["rec
 class Replay:
     """The input is the sample's number. A size that was not recorded replays the next that was."""
 
-    info = ReferenceInfo("recording", "recorded")
+    info = ReferenceInfo("recording", "CUDAExecutionProvider")
 
     def __init__(self, answers_by_size, signature=None):
         self.answers_by_size, self.signature = answers_by_size, signature
@@ -52,8 +52,10 @@ def replay(row, tmp_path, with_reference, **model):
 
     engine = Replay({size: arrays[f"batch{size}"] for size in (1, 2, 4, 8)})
     reference = Replay({8: arrays["reference"]}, signature(-1, limit=0)) if with_reference else None
-    settings = Settings.model_validate({"seed": 0, "defaults": {"samples": tmp_path / "samples.npz", **model}})
-    return examine("m", "1", signature(limit=8), engine, reference, settings)
+    settings = Settings.model_validate(
+        {"seed": 0, "defaults": {"samples": tmp_path / "samples.npz", "generated_inputs": False, **model}}
+    )
+    return check_engine("m", "1", signature(limit=8), engine, reference, settings)
 
 
 @each_recording

@@ -9,7 +9,7 @@ import tritonclient.grpc
 from click.testing import CliRunner
 
 from tests.support import client_infer
-from validator.check import check_model
+from validator.check.server import check_model
 from validator.cli import cli
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.in_process import TOY, examine_standin
+from tests.in_process import TOY, check_standin
 from tests.quarantine.rig import result
 from validator.demo.standin import StandIn
 from validator.errors import Refused
@@ -115,7 +115,7 @@ def test_only_batches_that_could_not_be_sent_lower_the_proof_for_a_release(gap, 
 
 @pytest.mark.parametrize(("settings", "excuses"), [({}, False), ({"max_request_bytes": 4 * 256}, True)])
 def test_the_gaps_that_a_check_reports_are_told_apart(settings, excuses):
-    checked = examine_standin(StandIn(TOY), limit=12, **settings)
+    checked = check_standin(StandIn(TOY), limit=12, **settings)
     assert checked.unchecked[0].startswith("batches ")
     assert len(checked.unchecked) == 1
     assert policy.is_proof(CAPPED, replace(checked, sizes_confirmed=(1, 2, 4)), ()) == excuses

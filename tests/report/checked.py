@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.in_process import TOY, examine_standin
+from tests.in_process import TOY, check_standin
 from validator.demo.standin import StandIn
 from validator.results import Report
 
@@ -10,7 +10,7 @@ AWKWARD = "../<b id=\"x\">&amp; $(touch ran) 'é' {{7*7}}\x1b\n]]>"
 
 
 def checked(*faults, graph=TOY, name="m", **options):
-    return replace(examine_standin(StandIn(graph, faults), **options), name=name)
+    return replace(check_standin(StandIn(graph, faults), **options), name=name)
 
 
 def report_of(*results):

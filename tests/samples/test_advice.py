@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.in_process import TOY, examine_standin
+from tests.in_process import TOY, check_standin
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
@@ -26,11 +26,11 @@ CASES = {
 @pytest.mark.parametrize(("standin", "x", "verdict", "advice"), CASES.values(), ids=CASES)
 def test_the_advice_is_to_add_or_change_them(standin, x, verdict, advice, tmp_path):
     np.savez(tmp_path / "x.npz", x=x)
-    result = examine_standin(standin, model={"samples": tmp_path / "x.npz"})
+    result = check_standin(standin, model={"samples": tmp_path / "x.npz"})
     assert (result.verdict, advice in result.reason) == (verdict, True), result.reason
     assert not re.search(r"give [^;]*`samples`|in noise", result.reason)
 
 
 def test_without_samples_the_advice_is_to_give_some():
     constant = compile_graph("g (float[batch, 4] x) => (float[batch, 4] y) { y = Sub(x, x) }")
-    assert "finds nothing in noise; give real `samples`" in examine_standin(StandIn(constant)).reason
+    assert "finds nothing in noise; give real `samples`" in check_standin(StandIn(constant)).reason

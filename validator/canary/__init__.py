@@ -11,9 +11,9 @@ from validator.canary.predecessor import compare_versions, replaced_version
 from validator.canary.process import child_triton
 from validator.canary.selection import Selection, passed_over, raised_config, select
 from validator.canary.startup import complaints_since, explain_silence, wait_for_address
-from validator.check import check_server
+from validator.check.options import CheckOptions, ProbeEvent, new_seed
+from validator.check.server import check_server
 from validator.errors import TritonError, TritonUnreachable
-from validator.examine import CheckOptions, ProbeEvent, new_seed
 from validator.lint import Finding, Repository, lint
 from validator.results import ModelResult, Report, Verdict
 from validator.settings import Settings

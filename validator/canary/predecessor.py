@@ -10,19 +10,18 @@ from dataclasses import replace
 
 from validator.catalog.folder import ModelFolder
 from validator.catalog.served import served_model
-from validator.check import check_model
+from validator.check.options import CheckOptions, ProbeEvent
+from validator.check.server import check_model
 from validator.errors import TritonError, TritonUnreachable
-from validator.examine import CheckOptions, ProbeEvent
 from validator.modelconfig import ModelConfig
 from validator.results import ModelResult, ReferenceInfo, Verdict
+from validator.results.checks import GapKind
 from validator.runners.shadow import ShadowReference
-from validator.settings import ModelSettings, Settings
-from validator.settings.model import LimitSettings
+from validator.settings import Settings
 from validator.system.text import percent
 from validator.triton.server import TritonServer
 
 PROVIDER = "previous_version"
-_UNLIMITED = 1e30
 
 
 def replaced_version(model: ModelFolder, result: ModelResult) -> int | None:
@@ -50,7 +49,6 @@ def compare_versions(
     try:
         server.load(result.name, both)
         old, new = (served_model(server, result.name, version) for version in (str(previous), result.version))
-        settings = _without_batch_limit(settings, result.name)
         compared = check_model(server, settings, new, CheckOptions(on_step), reference=ShadowReference(server, old))
     except TritonUnreachable as error:
         # If the old engine took Triton down, the models after it would pass with no comparison.
@@ -60,40 +58,32 @@ def compare_versions(
     return _combine(result, compared, previous)
 
 
-def _without_batch_limit(settings: Settings, name: str) -> Settings:
-    """Batches were judged already. Two engines round alike, so one is no yardstick for the other's rounding."""
-    limits = LimitSettings(batch=_UNLIMITED, reference=settings.for_model(name).limits.reference)
-    own = settings.models.get(name, ModelSettings()).model_copy(update={"limits": limits})
-    return settings.model_copy(update={"models": {**settings.models, name: own}})
-
-
 def _combine(result: ModelResult, compared: ModelResult, previous: int) -> ModelResult:
     if compared.reference is None or compared.reference_divergence is None:
-        return _not_compared(result, previous, compared.reason.rpartition("the reference did not run: ")[2])
+        whys = (gap.why for gap in compared.gaps if gap.kind is GapKind.REFERENCE)
+        return _not_compared(result, previous, next(whys, compared.summary))
     if compared.verdict in (Verdict.INCONCLUSIVE, Verdict.BATCH_DIVERGENT):
-        return replace(compared, reference=None, batch_limit=result.batch_limit)
+        return replace(compared, reference=None)
+    apart = percent(compared.reference_divergence)
     if compared.verdict is Verdict.HEALTHY:
-        verdict = Verdict.HEALTHY
-        reason = f"{compared.reason}; the reference is version {previous}, so a fault that both share would pass"
+        compared = compared.remarking(f"The reference is version {previous}, so a fault that both share would pass")
     else:
-        verdict = Verdict.SUSPECT
-        reason = (
-            f"it differs from version {previous}, which it replaces, by {percent(compared.reference_divergence)}. "
-            "If the weights are the same, one of the two engines is wrong. To settle it, put its model.onnx beside "
-            "the plan; if it was retrained, --retrained leaves this comparison out"
+        details = (
+            "If the weights are the same, one of the two engines is wrong.",
+            "To settle it, put its model.onnx beside the plan.",
+            "If it was retrained, --retrained leaves this comparison out.",
         )
+        summary = f"It differs from version {previous}, which it replaces, by {apart}."
+        compared = replace(compared, verdict=Verdict.SUSPECT, summary=summary, details=details)
+    own = ("verdict", "summary", "details", "gaps", "checks", "reference_divergence", "reference_limit", "finished_at")
     return replace(
         result,
-        verdict=verdict,
-        reason=reason,
+        **{key: getattr(compared, key) for key in own},
         reference=ReferenceInfo(f"version {previous} of {result.name}", PROVIDER),
-        reference_divergence=compared.reference_divergence,
-        reference_limit=compared.reference_limit,
-        finished_at=compared.finished_at,
         rows_sent=result.rows_sent + compared.rows_sent,
         busy_seconds=result.busy_seconds + compared.busy_seconds,
     )
 
 
 def _not_compared(result: ModelResult, previous: int, why: str) -> ModelResult:
-    return replace(result, reason=f"{result.reason}; it could not be compared with version {previous}: {why.strip()}")
+    return result.remarking(f"It could not be compared with version {previous}: {why.strip()}")

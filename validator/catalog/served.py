@@ -114,7 +114,7 @@ def _ready(server: TritonServer, settings: Settings, entry: IndexEntry) -> Serve
     of_members = (f"it holds {each.name}, and {why}" for each in model.members if (why := why_unprobeable(each.config)))
     if reason := unasked or why_unprobeable(model.config) or next(of_members, None):
         limit = model.config.max_batch_size
-        return replace(excluded, reason=reason, max_batch_size=limit, is_pipeline=is_ensemble(model.config))
+        return replace(excluded, summary=reason, max_batch_size=limit, is_pipeline=is_ensemble(model.config))
     return model
 
 

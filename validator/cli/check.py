@@ -23,7 +23,7 @@ def command(
     With --state-dir it notes its probes there, so that `incident` does not count them as clients.
     """
     settings = options.settings_from(flags)
-    from validator.check import check_server
+    from validator.check.server import check_server
     from validator.cli.reporting import probe_progress, publish
     from validator.quarantine.archive import HistoryFiles
     from validator.quarantine.state.caps import with_known_caps

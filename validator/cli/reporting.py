@@ -9,10 +9,10 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from validator.check import describe_step, progress_lines
+from validator.check.options import ProbeEvent
+from validator.check.server import describe_step, progress_lines
 from validator.cli.options import is_stdout, write_output
 from validator.errors import ExitCode, UsageError
-from validator.examine import ProbeEvent
 from validator.report.evidence import write_evidence
 from validator.report.junit import junit_xml
 from validator.report.privacy import create, holds_samples

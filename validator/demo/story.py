@@ -75,7 +75,7 @@ def tell(scratch: Path, simulated: bool, say: Say) -> list[str]:
                 DemoResult(
                     name,
                     Verdict(found[name]["verdict"]),
-                    found[name]["reason"],
+                    found[name]["summary"],
                     found[name]["safe_batch_size"],
                     server.config(name).max_batch_size,
                     before[name],

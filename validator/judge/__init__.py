@@ -1,1 +1,1 @@
-"""Errors, limits and verdicts. Pure: arrays and values in, values out."""
+"""Errors and limits. Pure: arrays and values in, values out."""

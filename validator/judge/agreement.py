@@ -98,17 +98,15 @@ class Tally:
 
     def __init__(self, terms: Sequence[Term], size: int) -> None:
         self.size = size
-        self.why_incomplete = ""
         self._marks: dict[Term, dict[str, Mark]] = {term: {} for term in terms}
 
     @property
     def answered(self) -> int:
         return len({source for marks in self._marks.values() for source in marks})
 
-    def add(self, source: str, actual: Tensors, expected: Tensors) -> None:
-        for term, marks in self._marks.items():
-            if mark := term.mark(actual, expected):
-                marks[source] = mark
+    def add(self, source: str, marks: Mapping[Term, Mark]) -> None:
+        for term, mark in marks.items():
+            self._marks[term][source] = mark
 
     def differs(self, source: str) -> bool:
         return any(term.differs(source, marks) for term, marks in self._marks.items())

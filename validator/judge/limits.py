@@ -1,6 +1,7 @@
 """Where rounding ends and a fault begins. docs/verdicts.md gives the measurements behind each constant."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from validator.judge.outputs import BF16_STEP, Grain, Key, Statistic
@@ -10,6 +11,9 @@ from validator.settings import ModelSettings
 class Limit(NamedTuple):
     suspect: float
     fault: float
+
+
+Limits = Mapping[Key, Limit]
 
 
 class Rounding(NamedTuple):
@@ -27,8 +31,12 @@ _FLOOR = 0.01
 """Ten times the error of TF32, which a batch may use where a single row does not."""
 _EXACT = 1e-5
 """An engine this close to the reference ran in full fp32 alone, which says nothing of its rounding in a batch."""
-_UNCALIBRATED = Limit(0.03, 0.15)
+_IN_BATCH = Limit(0.03, 0.15)
 """Healthy engines move by up to 0.028 in a batch."""
+_NUDGE_TIMES, _LEAST_FAULT = 10, 0.06
+"""A healthy engine's error in a batch is at most 0.9 times what a nudge changes, and a miscompiled one's 165 times."""
+_PART_NUDGE_TIMES = 4
+_SAME_ANSWER, _SAME_SHARE_OF_ERROR = 0.015, 1 / 20
 _FIXED = {
     None: Limit(0.06, 0.18),
     "fp32": Limit(0.025, 0.1),
@@ -39,8 +47,8 @@ _FIXED = {
 }
 """Healthy error reaches 0.018 in TF32, 0.049 in fp16 and 0.13 in bf16. Faults start near 0.22."""
 _TIMES_SIMULATED = Limit(0.75, 1.25)
-_TIMES_SIMULATED_IN_BF16 = Limit(2.5, 4)
-"""Real engines reach 0.43 times the simulated error in fp32 and fp16, and 1.6 times in bf16."""
+_TIMES_SIMULATED_IN_BF16 = Limit(4, 6)
+"""Real engines reach 0.43 times the simulated error in fp32 and fp16, and 4 times in bf16, which spoils weights too."""
 _TIMES_SIMULATED_IF_MIXED = Limit(1.25, 4)
 """Undeclared, with answers too fine for bf16. Its body may still be: above the floor, such engines reach 1.2 times."""
 _INT8_TIMES_SIMULATED = {Statistic.WHOLE: 24, Statistic.PART: 48}
@@ -61,24 +69,42 @@ _GROSS = 0.5
 """About four times the worst rounding recorded, which is bf16's."""
 
 
-def batch_limit(key: Key, own_error: float | None, grain: Grain, settings: ModelSettings) -> Limit:
-    """For a row in a batch against its sample alone. `own_error` is the engine's, alone against the reference."""
+def repeat_limit(key: Key, grain: Grain, settings: ModelSettings) -> Limit:
+    """For a request against the same request again. It is fixed, since an unstable engine inflates any measure."""
+    return batch_limit(key, None, grain, settings)
+
+
+def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSettings) -> Limit:
+    """For a row in a batch against its sample alone. `nudge` is what one rounding step of the input changes."""
     if override := settings.output(key.output).limits.batch or settings.limits.batch:
         return _for(key, override, override)
+    nudge = nudge if nudge and math.isfinite(nudge) else 0.0
     if key.statistic is Statistic.SHARE:
-        return Limit(*(max(level, min(2 * (own_error or 0), 0.8)) for level in _SHARE_IN_BATCH))
-    step = BF16_STEP if settings.precision in ("bf16", "int8") else grain.step
-    floor = _of_spread(_FLOOR, grain, step)
-    if own_error is None or own_error < _EXACT:
-        # Nothing shows how it rounds in a batch, so a fault must be more than bf16 could do.
-        suspect, fault = _UNCALIBRATED if own_error is None else (_FLOOR, _UNCALIBRATED.suspect)
-        step_for_fault = BF16_STEP if own_error is None else step
-        return _for(key, _of_spread(suspect, grain, step), _of_spread(fault, grain, step_for_fault))
-    least, most = _for(key, floor, _UNCALIBRATED.fault)
-    # Two roundings of one size lie at most twice that apart. INT8's own error is the same in every batch.
-    ceiling = most if settings.precision == "int8" else max(most, 2 * own_error)
-    level = min(max(_OWN_ERROR_TIMES * own_error, least), ceiling)
-    return Limit(level, level)
+        suspect, fault = _SHARE_IN_BATCH
+        return Limit(min(max(suspect, _NUDGE_TIMES * nudge), fault), min(max(fault, 2 * nudge), 0.8))
+    # A fault must be more than bf16 could do.
+    suspect, least, most = (
+        _for(key, 0, _of_spread(limit, grain, step)).fault
+        for limit, step in (
+            (_IN_BATCH.suspect, _step(grain, settings)),
+            (_LEAST_FAULT, BF16_STEP),
+            (_IN_BATCH.fault, BF16_STEP),
+        )
+    )
+    fault = min(max(_NUDGE_TIMES * nudge, least), most) if nudge else most
+    if key.statistic is Statistic.PART:  # In a sensitive network any rounding moves some part far.
+        suspect = max(suspect, _PART_NUDGE_TIMES * nudge)
+    return Limit(suspect, max(suspect, fault))
+
+
+def precision_limit(key: Key, own_error: float, grain: Grain, settings: ModelSettings) -> Limit:
+    """As `batch_limit`, where ONNX Runtime has shown the engine's own error alone."""
+    if key.statistic is Statistic.SHARE or settings.output(key.output).limits.batch or settings.limits.batch:
+        return batch_limit(key, None, grain, settings)
+    step = _step(grain, settings)
+    floor = _for(key, _of_spread(_FLOOR, grain, step), _of_spread(_IN_BATCH.suspect, grain, step))
+    level = max(_OWN_ERROR_TIMES * own_error, floor.suspect)
+    return floor if own_error < _EXACT else Limit(level, level)
 
 
 def reference_limit(key: Key, rounding: Rounding | None, grain: Grain, settings: ModelSettings) -> Limit:
@@ -91,7 +117,8 @@ def reference_limit(key: Key, rounding: Rounding | None, grain: Grain, settings:
     int8_times = _INT8_TIMES_SIMULATED[key.statistic]
     if precision == "int8":
         # It clips outliers by design, so a sensitive network's parts get the room that they would have undeclared.
-        room = int8_times * rounding.simulated if rounding and key.statistic is Statistic.PART else 0
+        room = int8_times if key.statistic is Statistic.PART else _TIMES_SIMULATED_IN_BF16.fault
+        room *= rounding.simulated if rounding else 0
         return Limit(_for(key, *fixed).suspect, max(_for(key, *fixed).fault, room))
     if rounding is None:
         return _for(key, _of_spread(fixed.suspect, grain, BF16_STEP), fixed.fault)
@@ -103,13 +130,24 @@ def reference_limit(key: Key, rounding: Rounding | None, grain: Grain, settings:
         int8 = min(int8_times * rounding.simulated, _INT8_UNEVENNESS * rounding.least_seen)
         fault = max(_for(key, *fixed).fault, int8)
     if key.statistic is Statistic.WHOLE:
-        suspect, fault = map(min, (suspect, fault), BEYOND_ROUNDING)
+        fault = max(min(fault, BEYOND_ROUNDING.fault), times.fault * rounding.simulated)
     return Limit(suspect, max(suspect, fault))
 
 
 def is_gross(key: Key, error: float, limit: Limit) -> bool:
     """Only a whole row counts: a tie moves a part or a share by any amount."""
     return key.statistic is Statistic.WHOLE and error >= max(limit.fault, _GROSS)
+
+
+def is_obvious(key: Key, error: float, grain: Grain, settings: ModelSettings) -> bool:
+    """In a batch. In a short row, the rounding of a few samples can pass the limit by chance."""
+    limit = batch_limit(key, None, grain, settings)
+    return is_gross(key, error, limit) or (key.statistic is Statistic.WHOLE and grain.averages and error > limit.fault)
+
+
+def is_same_answer(key: Key, apart: float, error: float) -> bool:
+    """Whether two answers that are off by about `error`, and this far `apart`, differ only by rounding."""
+    return apart <= max(_for(key, 0, _SAME_ANSWER).fault, _SAME_SHARE_OF_ERROR * min(error, 1))
 
 
 def may_be_int8(key: Key, error: float, limit: Limit) -> bool:
@@ -119,7 +157,11 @@ def may_be_int8(key: Key, error: float, limit: Limit) -> bool:
 
 def is_worse_alone(alone_error: float, batched_error: float) -> bool:
     """The yardstick turned round: batches agree with the reference far better than single rows do."""
-    return alone_error > max(_OWN_ERROR_TIMES * batched_error, _UNCALIBRATED.suspect)
+    return alone_error > max(_OWN_ERROR_TIMES * batched_error, _IN_BATCH.suspect)
+
+
+def _step(grain: Grain, settings: ModelSettings) -> float:
+    return BF16_STEP if settings.precision in ("bf16", "int8") else grain.step
 
 
 def _of_spread(limit: float, grain: Grain, step: float) -> float:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
-from validator.judge.distance import mismatch_share, missing_share, row_error
+from validator.judge.distance import UNCOMPARABLE, RowError, mismatch_share, missing_share, row_error
 from validator.tensors import Array, Tensors
 
 FP16_STEP, BF16_STEP = 2**-10, 2**-7
@@ -72,23 +72,21 @@ class Values:
             of_scores = row_error(self.scores.of(found), self.scores.of(wanted), self.scores.least_signal)
             error = max(error, of_scores, key=lambda each: each.part)
         overflowed = not self.may_be_infinite and bool((found == np.inf).any())
-        whole = math.inf if overflowed else error.whole
-        errors = {Key(self.name, Statistic.WHOLE): whole, Key(self.name, Statistic.PART): error.part}
-        return Difference(errors, {self.name: error.places})
+        return _difference(self.name, replace(error, whole=math.inf) if overflowed else error)
 
 
 @dataclass(frozen=True)
 class Labels:
     name: str
     count: str | None = None
-    are_choices: bool = False
-    """The last axis holds top-k ids, where near-ties swap places."""
+    choices: int | None = None
+    """The axis that holds top-k ids, where near-ties swap places."""
 
     def compare(self, actual: Tensors, expected: Tensors) -> Difference:
         found, wanted = _valid_in_both(self.name, self.count, actual, expected)
         share = mismatch_share(found, wanted)
-        if self.are_choices and 0 < share < math.inf:
-            share = missing_share(found, wanted)
+        if self.choices is not None and 0 < share < math.inf:
+            share = missing_share(*(np.moveaxis(side, self.choices, -1) for side in (found, wanted)))
         return _share(self.name, share, empty=not (found.any() or wanted.any()))
 
 
@@ -98,15 +96,20 @@ class Ragged:
 
     name: str
     is_labels: bool
+    follows_input: bool = False
+    """It has values for each position of the input, so no tie can shift them."""
 
     def compare(self, actual: Tensors, expected: Tensors) -> Difference:
         found, wanted = actual[self.name], expected[self.name]
+        common = [min(sizes) for sizes in zip(found.shape, wanted.shape, strict=False)]
+        # Some tokenizers pad on the left.
+        parts = tuple(map(slice, common)), tuple(slice(-size or None, None if size else 0) for size in common)
+        if self.follows_input:
+            ends = [row_error(found[part], wanted) for part in parts] if found.ndim == wanted.ndim else [UNCOMPARABLE]
+            return _difference(self.name, min(ends, key=lambda each: each.whole))
         if found.ndim != wanted.ndim:
             return _share(self.name, math.inf)
-        common = [min(sizes) for sizes in zip(found.shape, wanted.shape, strict=True)]
-        # Some tokenizers pad on the left.
-        start, end = tuple(map(slice, common)), tuple(slice(-size or None, None if size else 0) for size in common)
-        error = min(self._error(found[part], wanted[part]) for part in (start, end))
+        error = min(self._error(found[part], wanted[part]) for part in parts)
         if wanted.size and math.isfinite(error):
             error = min(1, max(error, 1 - math.prod(common) / wanted.size))
         return _share(self.name, error, empty=not wanted.size)
@@ -154,8 +157,16 @@ def compare(rules: Sequence[Rule], actual: Tensors, expected: Tensors) -> Differ
     )
 
 
-def grain_of(rules: Sequence[Rule], key: Key) -> Grain:
-    return next((rule.grain for rule in rules if isinstance(rule, Values) and rule.name == key.output), Grain())
+def grains_of(rules: Sequence[Rule]) -> dict[Key, Grain]:
+    """For every statistic that these rules give."""
+    grains: dict[Key, Grain] = {}
+    for rule in rules:
+        name, grain = tensors_of(rule)[0], rule.grain if isinstance(rule, Values) else Grain()
+        is_values = isinstance(rule, Values) or (isinstance(rule, Ragged) and rule.follows_input)
+        grains |= {
+            Key(name, each): grain for each in ((Statistic.WHOLE, Statistic.PART) if is_values else (Statistic.SHARE,))
+        }
+    return grains
 
 
 def tensors_of(rule: Rule) -> tuple[str, ...]:
@@ -181,6 +192,11 @@ def item_table(members: Sequence[str], count: str | None, outputs: Tensors) -> A
         return None
     # With no count, padding is told by being nothing but 0 and -1.
     return table if count else table[~np.isin(table, (0, -1)).all(axis=1)]
+
+
+def _difference(name: str, error: RowError) -> Difference:
+    errors = {Key(name, Statistic.WHOLE): error.whole, Key(name, Statistic.PART): error.part}
+    return Difference(errors, {name: error.places})
 
 
 def _share(name: str, error: float, empty: bool = False) -> Difference:

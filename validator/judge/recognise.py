@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -41,8 +41,16 @@ _AVERAGES_ROUNDING = 64
 Group = tuple[tuple[str, ...], str | None]
 
 
-def choose_rules(alone: Sequence[Tensors], references: Sequence[Tensors], settings: ModelSettings) -> tuple[Rule, ...]:
-    """The reference's answers show what an output is where there are any, since the engine's may be garbage."""
+def choose_rules(
+    alone: Sequence[Tensors],
+    references: Sequence[Tensors],
+    settings: ModelSettings,
+    lengths: Sequence[Collection[int]] = (),
+) -> tuple[Rule, ...]:
+    """The reference's answers show what an output is where there are any, since the engine's may be garbage.
+
+    `lengths` has, for each sample, how many positions of its inputs are not padding.
+    """
     seen = [{**answer, **reference} for answer, reference in zip(alone, references, strict=True)]
     names = [name for name in alone[0] if not settings.output(name).ignore]
     rules: list[Rule] = []
@@ -55,9 +63,10 @@ def choose_rules(alone: Sequence[Tensors], references: Sequence[Tensors], settin
         count = settings.output(name).valid_count
         is_labels = all(_is_whole(outputs[name]) for outputs in seen)
         if not count and len({outputs[name].shape for outputs in seen}) > 1:
-            rules.append(Ragged(name, is_labels))
+            follows = all({*each[name].shape} & {*own} for each, own in zip(seen, lengths or [()], strict=False))
+            rules.append(Ragged(name, is_labels, follows and not is_labels))
         elif is_labels:
-            rules.append(Labels(name, count, _is_choice_of_ids([outputs[name] for outputs in seen], least=3)))
+            rules.append(Labels(name, count, _axis_of_choices([outputs[name] for outputs in seen], least=3)))
         else:
             referenced = any(name in reference for reference in references)
             scores = None if count else _head_scores([outputs[name] for outputs in seen])
@@ -119,7 +128,7 @@ def _lists(names: Sequence[str], seen: Sequence[Tensors], settings: ModelSetting
         shapes = {outputs[name].shape for outputs in seen}
         is_narrow = len(shapes) > 1 and len({shape[1:] for shape in shapes}) == 1 and min(shapes)[1:] in _BOX_ROWS
         is_box_table = is_narrow and _may_be_boxes(np.concatenate([outputs[name] for outputs in seen]))
-        if is_box_table or (seen[0][name].ndim == 1 and _is_choice_of_ids([each[name] for each in seen], least=5)):
+        if is_box_table or (seen[0][name].ndim == 1 and _axis_of_choices([each[name] for each in seen], least=5)):
             yield (name,), None
 
 
@@ -130,14 +139,16 @@ def _may_be_boxes(table: Array) -> bool:
     return (table >= 0).all(axis=0).sum() >= 2 and not are_probabilities
 
 
-def _is_choice_of_ids(answers: Sequence[Array], least: int) -> bool:
-    """Top-k ids along the last axis: none repeats, and each sample picks others."""
+def _axis_of_choices(answers: Sequence[Array], least: int) -> int | None:
+    """That of top-k ids, counted from the end: none repeats along it, and each sample picks others."""
     shape = answers[0].shape
-    if not (shape and shape[-1] >= least and all(each.dtype.kind in "iu" and each.shape == shape for each in answers)):
-        return False
-    if not all(np.diff(np.sort(values), axis=-1).all() for values in answers):
-        return False
-    return len({np.sort(values).astype(np.int64).tobytes() for values in answers}) > 1
+    if not all(_is_whole(each) and each.dtype != bool and each.shape == shape for each in answers):
+        return None
+    for axis in (axis for axis in reversed(range(len(shape))) if shape[axis] >= least):
+        ordered = [np.sort(values.astype(np.int64), axis) for values in answers]
+        if all(np.diff(each, axis=axis).all() for each in ordered) and len({each.tobytes() for each in ordered}) > 1:
+            return axis - len(shape)
+    return None
 
 
 def _by_length(names: Sequence[str], count: str | None, outputs: Tensors) -> list[tuple[str, ...]]:
@@ -186,14 +197,15 @@ def _weights(name: str, count: str | None, seen: Sequence[Tensors]) -> Array:
 
 
 def _is_whole(values: Array) -> bool:
-    """Integers, booleans, and floats that carry them. Past 2**11 every fp16 number is whole, so that shows nothing."""
+    """Integers, booleans, and floats that carry them. A large number of a narrow type is whole whatever it means."""
     if not is_float(values.dtype):
         return True
-    with np.errstate(invalid="ignore"):
-        return all(
-            bool((part == np.round(part)).all() and np.abs(part).max(initial=0) < 2**11)
-            for part in (values.ravel()[:64], values)
-        )
+    with np.errstate(all="ignore"):
+        if not all((part == np.round(part)).all() for part in (values.ravel()[:64], values)):
+            return False
+        largest = np.abs(values).max(initial=0)
+        is_narrow = any(np.array_equal(values.astype(narrow), values) for narrow in (np.float16, BFLOAT16))
+        return bool(largest < (2**11 if is_narrow else 2**20))
 
 
 def _typical_signal(name: str, count: str | None, seen: Sequence[Tensors], alone: Sequence[Tensors]) -> float:

@@ -51,7 +51,7 @@ def _guess(rule: Rule, references: Sequence[Tensors]) -> Iterator[tuple[str, Agr
 
 
 def _kind_of_labels(rule: Rule, values: Array) -> AgreementKind:
-    if isinstance(rule, Labels) and (values.size == 1 or rule.are_choices):
+    if isinstance(rule, Labels) and (values.size == 1 or rule.choices == -1):
         return "top1"
     # Colours and audio are quantities, where being off by one is rounding.
     if values.itemsize <= 2 and len(np.unique(values)) > _MOST_CLASSES_IN_A_MAP:

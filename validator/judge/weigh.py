@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from validator.judge.limits import Limit
@@ -25,13 +25,22 @@ class Grade(IntEnum):
     FAULT = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     sample: int
     request: int
     size: int
     position: int
     difference: Difference
+    digests: Mapping[str, int] = field(default_factory=dict)
+    """Of each output, for an answer alone or one that looks off."""
+    variant: int = 0
+    """Which of its sample's distinct answers it is, from 1, if it looks off."""
+    novelty: Mapping[Key, float] = field(default_factory=dict)
+    """For a new variant, how far it is from the nearest that came before."""
+
+    def at(self, position: int) -> "Row":
+        return self if position == self.position else replace(self, position=position)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,17 @@ def weigh(
         for key, limit in limits.items()
         if (relevant := [row for row in rows if key in row.difference.errors])
     ]
+    return gravest(readings)
+
+
+def weigh_unconfirmed(rows: Sequence[Row], limits: Mapping[Key, Limit], samples_available: int) -> Reading | None:
+    """Rows that no fresh probes followed up prove no fault, and a few flipped labels prove nothing."""
+    readings = []
+    for key, limit in limits.items():
+        if reading := weigh(rows, {key: limit}, samples_available):
+            if key.statistic is Statistic.SHARE and math.isfinite(reading.error):
+                reading = replace(reading, grade=Grade.PASS, error=min(level(rows, key) or 0.0, limit.suspect))
+            readings.append(replace(reading, grade=min(reading.grade, Grade.DOUBT)))
     return gravest(readings)
 
 

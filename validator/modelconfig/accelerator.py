@@ -1,7 +1,7 @@
 """The shapes that an ONNX model with the TensorRT accelerator runs without building another engine."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import is_plan, uses_tensorrt
@@ -33,6 +33,11 @@ def declared_profile(config: ModelConfig) -> Profile | None:
         elif config.max_batch_size > 1 or VARIABLE in tensor.dims:
             return None
     return profile
+
+
+def profile_of_sizes(config: ModelConfig, sizes: Collection[int]) -> Profile:
+    """For a model of fixed dimensions."""
+    return {tensor.name: ((min(sizes), *tensor.dims), (max(sizes), *tensor.dims)) for tensor in config.input}
 
 
 def _shapes(text: str) -> dict[str, Shape]:

@@ -10,8 +10,7 @@ import numpy as np
 POOL = 8
 """Distinct samples to start with, since a fault may touch only some."""
 EVERY_SIZE_UP_TO = 8
-_REPEATS_ALONE = 4
-_MOST_INSTANCES = 8
+MOST_INSTANCES = 8
 _Row = TypeVar("_Row")
 
 
@@ -22,10 +21,6 @@ class Batch:
     @property
     def size(self) -> int:
         return len(self.samples)
-
-    @property
-    def kind(self) -> str:
-        return "twin" if len(set(self.samples)) == 1 else "mixed"
 
 
 def row_budget(limit: int) -> int:
@@ -50,19 +45,16 @@ def unswept_sizes(max_batch_size: int) -> tuple[int, ...]:
     return tuple(size for size in range(1, max_batch_size + 1) if size not in swept)
 
 
-def plan_sweep(sizes: Iterable[int], pool: int, instances: int, rng: np.random.Generator) -> list[Batch]:
+def plan_sweep(sizes: Iterable[int], base: int, pool: int, instances: int, rng: np.random.Generator) -> list[Batch]:
     """Large, small, large comes first: a stale buffer shows only when a batch follows a smaller one."""
-    smallest, *larger = sorted(set(sizes))
+    if not (sizes := sorted(set(sizes))):
+        return []
     # Triton deals requests to idle instances in turn, so a run of equal sizes visits each.
-    repeats = min(instances, _MOST_INSTANCES)
-    plan = [_mixed(smallest, pool, rng) for _ in range(max(_REPEATS_ALONE if smallest == 1 else 2, repeats))]
-    if not larger:
-        return plan
-    plan = [_mixed(larger[-1], pool, rng), *plan, *(_mixed(larger[-1], pool, rng) for _ in range(repeats))]
-    for size in larger:
-        if size <= EVERY_SIZE_UP_TO:
+    plan = [_mixed(size, pool, rng) for size in (sizes[-1], base, *[sizes[-1]] * min(instances, MOST_INSTANCES))]
+    for size in sizes:
+        if base < size <= EVERY_SIZE_UP_TO:
             plan.append(Batch((size % pool,) * size))
-        if size < larger[-1]:
+        if size < sizes[-1]:
             plan.append(_mixed(size, pool, rng))
     return plan
 

@@ -34,6 +34,8 @@ class InputConstraints:
     non_negative: bool = False
     without_optional: bool = False
     without_padding: bool = False
+    varied: str = ""
+    """An input that describes another, and is not to get its usual value."""
 
 
 def is_outside_profiles(message: str) -> bool:

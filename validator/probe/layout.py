@@ -43,13 +43,24 @@ class Layout:
     """What to try if the guess is wrong."""
     hides_batches: bool = False
     """It takes several rows, but its replies cannot be divided among them."""
+    lists_entries: bool = False
+    """A reply lists the entries of all its rows, such as their detections, one after the other."""
     profiles: int = 1
     learned: Learned = field(default_factory=Learned, compare=False)
+
+    @property
+    def may_be_whole(self) -> bool:
+        """Only a guess says that the other inputs do not follow a shared one's leading dimension."""
+        return any(spec.is_shared for spec in self.inputs)
+
+    def listed(self, parts: Sequence[Tensors], reply: Tensors) -> Tensors:
+        """What a reply that `lists_entries` should hold, from the answers to its rows alone."""
+        return {name: _numbered([part[name] for part in parts], reply[name]) for name in parts[0] if name in reply}
 
     def join(self, rows: Sequence[Tensors]) -> Tensors:
         if not self.inputs_have_rows:
             return rows[0]
-        whole = {spec.name for spec in self.inputs if spec.is_shape_tensor}
+        whole = {spec.name for spec in self.inputs if spec.is_per_request}
         return {name: rows[0][name] if name in whole else np.stack([row[name] for row in rows]) for name in rows[0]}
 
     def split(self, outputs: Tensors, inputs: Sequence[Tensors]) -> list[Tensors]:
@@ -60,7 +71,7 @@ class Layout:
             if self.outputs_have_rows:
                 self._find_rows(spec.name, outputs[spec.name], len(inputs))
         if not self.outputs_have_rows:
-            return self.specified([{spec.name: outputs[spec.name] for spec in self.outputs}], inputs)
+            return self.specified([{spec.name: outputs[spec.name] for spec in self.outputs}] * len(inputs), inputs)
         first = {spec.name: self.rows_first(spec.name, outputs[spec.name]) for spec in self.outputs}
         rows = [{name: values[row, ...] for name, values in first.items()} for row in range(len(inputs))]
         return self.specified(rows, inputs)
@@ -82,7 +93,7 @@ class Layout:
             axes[name] = matching
             return
         message = f"output {name} has shape {list(values.shape)} for {size} rows"
-        # A -1 further in may as well count detections.
+        # A -1 may as well count detections.
         is_guess = self.instead and self.instead.inputs_have_rows
         raise NotABatchAxis(message) if is_guess else InferenceError(message)
 
@@ -95,7 +106,9 @@ def layout_of(signature: Signature, guess_batch_axis: bool = True) -> Layout:
         return plain(inputs, outputs, largest=signature.max_batch_size)
     guessed = partial(plain, declared=False)
     whole = guessed(inputs, outputs, inputs_have_rows=False, outputs_have_rows=False)
-    data = [spec for spec in inputs if not spec.is_shape_tensor]
+    if any(spec.shape[:1] == (VARIABLE,) and spec.shape[1:] for spec in inputs):
+        inputs = tuple(replace(spec, is_shared=spec.shape[:1] != (VARIABLE,)) for spec in inputs)
+    data = [spec for spec in inputs if not spec.is_per_request]
     leading = {spec.shape[:1] for spec in data}
     if not (guess_batch_axis and len(leading) == 1 and (first := next(iter(leading)))):
         return whole
@@ -112,8 +125,22 @@ def layout_of(signature: Signature, guess_batch_axis: bool = True) -> Layout:
         return one_row
     per_row = tuple(_without_axis(spec, axes[spec.name][0]) for spec in outputs)
     is_leading = all(each[0] == 0 for each in axes.values())
-    instead = whole if is_leading else one_row
+    instead = one_row
+    if is_leading:
+        instead = guessed(
+            rows, outputs, 1, _UNDECLARED_LIMIT, outputs_have_rows=False, lists_entries=True, instead=whole
+        )
     return guessed(rows, per_row, 1, _UNDECLARED_LIMIT, instead=instead, learned=Learned(axes))
+
+
+def _numbered(lists: Sequence[Array], found: Array) -> Array:
+    """A column that is always 0 alone, and holds numbers of rows in the reply, says whose each entry is."""
+    joined = np.concatenate(lists)
+    if not (joined.size and found.size and joined.shape[1:] == found.shape[1:]):
+        return joined
+    is_index = ~joined.any(axis=0) & found.any(axis=0) & np.isin(found, range(len(lists))).all(axis=0)
+    rows = np.repeat(range(len(lists)), list(map(len, lists))).reshape(-1, *[1] * (joined.ndim - 1))
+    return np.where(is_index, rows, joined).astype(joined.dtype)
 
 
 def _first_variable_axes(spec: TensorSpec) -> Sequence[int]:
@@ -123,7 +150,7 @@ def _first_variable_axes(spec: TensorSpec) -> Sequence[int]:
 
 
 def _without_axis(spec: TensorSpec, axis: int = 0) -> TensorSpec:
-    if spec.is_shape_tensor:
+    if spec.is_per_request:
         return spec
     shape, names = spec.shape, spec.dim_names
     return replace(spec, shape=shape[:axis] + shape[axis + 1 :], dim_names=names[:axis] + names[axis + 1 :])

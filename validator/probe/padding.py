@@ -46,6 +46,11 @@ def padding_of(inputs: Tensors) -> tuple[int, ...]:
     return tuple(int(padded.sum()) for padded in _padded_positions(inputs, ()))
 
 
+def lengths_of(inputs: Tensors) -> set[int]:
+    """How many positions each mask or length leaves in."""
+    return {int((~padded).sum()) for padded in _padded_positions(inputs, ())}
+
+
 def are_padded_alike(samples: Iterable[Sample]) -> bool:
     """Then a mask that is taken from another row changes nothing."""
     amounts = {padding_of(sample.inputs) for sample in samples}

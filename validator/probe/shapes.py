@@ -2,16 +2,20 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from validator.errors import SampleError
 from validator.probe.constraints import InputConstraints
+from validator.probe.values import is_structural
 from validator.tensors import VARIABLE, Sample, Shape, TensorSpec, fits, is_float
 
 _LENGTHS = {0: (1,), 1: (128, 16, 37, 512), 2: (224, 64, 640)}
 """By the number of variable axes: sequences, then images, whose sides most networks need in multiples of 32."""
 _VOLUME_LENGTHS = (32, 16, 64)
+_LONG_LENGTHS = {1: (2048, 8192, 32768), 2: (1024, 2048)}
+_STEP = 32
 SECOND_OF_AUDIO = 16000
 LAST_RESORT_LENGTHS = (1024, SECOND_OF_AUDIO, 8, 2, 1)
 _AUDIO = re.compile(r"audio|wav|pcm|speech|input_values", re.I)
@@ -49,13 +53,51 @@ class ShapeChoice:
 
 
 def guessed_choices(specs: Sequence[TensorSpec], warmup: Sequence[Mapping[str, Shape]]) -> list[ShapeChoice]:
-    variable = max((spec.shape.count(VARIABLE) - (_channel_axis(spec) is not None) for spec in specs), default=0)
+    variable = _most_lengths(specs)
     by_name = {spec.name: spec for spec in specs}
     warm = [
         {name: shape for name, given in shapes.items() if name in by_name and (shape := _fitted(given, by_name[name]))}
         for shapes in warmup[:2]
     ]
     return [_pinned(specs, shapes) for shapes in warm] + list(map(ShapeChoice, _LENGTHS.get(variable, _VOLUME_LENGTHS)))
+
+
+def long_lengths(specs: Sequence[TensorSpec]) -> Sequence[int]:
+    """Rising, until one is past the end of a profile."""
+    return _LONG_LENGTHS.get(_most_lengths(specs), (128, 256))
+
+
+def one_axis_at_a_time(specs: Sequence[TensorSpec], constraints: InputConstraints) -> list[ShapeChoice]:
+    """Axes go together if they have the same place from the end, or if the source gives them one name."""
+    axes = [(spec, axis) for spec in specs for axis in _length_axes(spec)]
+    if len(axes) < 2:
+        return []
+    short = min(_LENGTHS.get(_most_lengths(specs), _VOLUME_LENGTHS))
+    usual = ShapeChoice(short).resolve(specs, constraints)
+    longer = ShapeChoice(max(short, *(usual[spec.name][axis] for spec, axis in axes)) + _STEP).resolve(
+        specs, constraints
+    )
+    by_place, by_name = (
+        defaultdict[object, list[tuple[TensorSpec, int]]](list),
+        defaultdict[object, list[tuple[TensorSpec, int]]](list),
+    )
+    for spec, axis in axes:
+        by_place[_length_axes(spec)[::-1].index(axis)].append((spec, axis))
+        by_name[spec.dim_names[axis] if spec.dim_names else None].append((spec, axis))
+    # Some exporters name every axis anew, and a mask must not part from what it masks.
+    are_named = None not in by_name and all(
+        any(not is_structural(spec.name) for spec, _ in each) for each in by_name.values()
+    )
+    choices = []
+    for group in (*by_place.values(), *(by_name.values() if are_named else ())):
+        pinned = {
+            spec.name: tuple(
+                (longer if (spec, axis) in group else usual)[spec.name][axis] for axis in range(len(spec.shape))
+            )
+            for spec in specs
+        }
+        choices += [ShapeChoice(short, pinned)] * (len(group) < len(axes))
+    return choices
 
 
 def takes_audio(specs: Sequence[TensorSpec], ran: Collection[Mapping[str, Shape]]) -> bool:
@@ -98,13 +140,21 @@ def configured_choices(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequenc
 
 def sample_choices(specs: Sequence[TensorSpec], samples: Sequence[Sample]) -> tuple[list[ShapeChoice], int]:
     """Only samples of one shape can share a batch. A spread of the shapes, smallest to largest, and how many exist."""
-    groups: dict[tuple[tuple[str, Shape], ...], list[Sample]] = {}
+    groups: dict[object, list[Sample]] = {}
+    shared = [spec.name for spec in specs if spec.is_per_request]
     for sample in samples:
-        groups.setdefault(tuple(sorted((name, rows.shape) for name, rows in sample.inputs.items())), []).append(sample)
-    ordered = sorted(groups, key=lambda shapes: sum(math.prod(shape) for _, shape in shapes))
+        values = tuple(sample.inputs[name].tobytes() for name in shared if name in sample.inputs)
+        groups.setdefault((*sorted(_shapes(sample).items()), values), []).append(sample)
+    ordered = sorted(groups.values(), key=lambda group: sum(rows.size for rows in group[0].inputs.values()))
     steps = _MOST_SAMPLE_SHAPES - 1
-    spread = dict.fromkeys(ordered[round(step * (len(ordered) - 1) / steps)] for step in range(steps + 1))
-    return [_pinned(specs, dict(shapes), tuple(groups[shapes]), from_user=True) for shapes in spread], len(groups)
+    spread = (
+        ordered[at] for at in dict.fromkeys(round(step * (len(ordered) - 1) / steps) for step in range(steps + 1))
+    )
+    return [_pinned(specs, _shapes(group[0]), tuple(group), from_user=True) for group in spread], len(groups)
+
+
+def _shapes(sample: Sample) -> dict[str, Shape]:
+    return {name: rows.shape for name, rows in sample.inputs.items()}
 
 
 def describe(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> str:
@@ -126,6 +176,14 @@ def _pinned(
 
 def _fitted(shape: Shape, spec: TensorSpec) -> Shape | None:
     return next((tuple(form) for form in (shape, shape[1:]) if fits(form, spec.shape)), None)
+
+
+def _most_lengths(specs: Sequence[TensorSpec]) -> int:
+    return max((len(_length_axes(spec)) for spec in specs), default=0)
+
+
+def _length_axes(spec: TensorSpec) -> list[int]:
+    return [axis for axis, size in enumerate(spec.shape) if size == VARIABLE and axis != _channel_axis(spec)]
 
 
 def _channel_axis(spec: TensorSpec) -> int | None:

@@ -12,7 +12,7 @@ from validator.probe.padding import padding_of
 from validator.probe.values import make_inputs
 from validator.probe.variations import vary
 from validator.settings import ModelSettings
-from validator.tensors import Sample, Shape, TensorSpec
+from validator.tensors import Array, Sample, Shape, TensorSpec
 
 
 def in_probing_order(real: Sequence[Sample], rng: np.random.Generator) -> list[Sample]:
@@ -32,7 +32,7 @@ def supply(
 ) -> Iterator[Sample]:
     """Real samples come first. With too few for a pool, variations of them follow; with enough, nothing does."""
     sent = [spec for spec in specs if not _left_out(spec, real, constraints, settings)]
-    barren = 0
+    barren, shared = 0, dict[str, Array]()
     for number in range(len(real)) if len(real) >= POOL else itertools.count():
         rng = np.random.default_rng([seed, number])
         given = real[number % len(real)] if real else Sample({})
@@ -45,7 +45,9 @@ def supply(
                 continue
             given = Sample(varied, source=f"a variation of {given.source}")
         made = make_inputs(sent, shapes, constraints, settings, rng, besides=given.inputs)
-        yield Sample({spec.name: {**made, **given.inputs}[spec.name] for spec in sent}, given.expected, given.source)
+        inputs = {spec.name: {**made, **given.inputs, **shared}[spec.name] for spec in sent}
+        shared = {spec.name: inputs[spec.name] for spec in sent if spec.is_per_request}
+        yield Sample(inputs, given.expected, given.source)
 
 
 def _left_out(spec: TensorSpec, real: Sequence[Sample], constraints: InputConstraints, settings: ModelSettings) -> bool:

@@ -12,7 +12,7 @@ from validator.settings import ModelSettings
 from validator.settings.model import InputSettings
 from validator.tensors import VARIABLE, Array, Shape, TensorSpec, is_float
 
-_SMALL_INTEGERS = 64
+SMALL_INTEGERS = 64
 """Below the size of almost any vocabulary."""
 MASK = re.compile(r"mask", re.I)
 INVERTED_MASK = re.compile(r"padding_?mask", re.I)
@@ -31,8 +31,7 @@ def make_inputs(
     rng: np.random.Generator,
     besides: Collection[str] = (),
 ) -> dict[str, Array]:
-    main = max(specs, key=lambda spec: (not is_structural(spec.name), math.prod(shapes[spec.name])))
-    inputs = {}
+    main, inputs = _main(specs, shapes), {}
     for spec in (spec for spec in specs if spec.name not in besides):
         shape, wish = shapes[spec.name], settings.input(spec.name)
         if wish.value is not None or wish.range:
@@ -41,6 +40,21 @@ def make_inputs(
             values = _guessed(spec, shape, main, shapes[main.name], constraints, rng)
         inputs[spec.name] = np.broadcast_to(values, shape).astype(spec.dtype, order="C")
     return inputs
+
+
+def can_vary(
+    spec: TensorSpec, specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], settings: ModelSettings
+) -> bool:
+    """Whether it describes another input, and has a second value that is valid too."""
+    main, wish = _main(specs, shapes), settings.input(spec.name)
+    if spec is main or spec.is_shape_tensor or wish.value is not None or wish.range or wish.omit:
+        return False
+    usual, other = (_describing(spec, shapes[spec.name], main, shapes[main.name], each) for each in (False, True))
+    return usual is not None and other is not None and bool((usual != other).any())
+
+
+def _main(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> TensorSpec:
+    return max(specs, key=lambda spec: (not is_structural(spec.name), math.prod(shapes[spec.name])))
 
 
 def is_structural(name: str) -> bool:
@@ -77,7 +91,8 @@ def _guessed(
     if spec.is_shape_tensor or spec.dtype == object:
         kind, other = ("a shape tensor", " or its `inputs` value") if spec.is_shape_tensor else ("text", "")
         raise SampleError(f"input {spec.name} is {kind}, which cannot be guessed; give `samples`{other}")
-    if spec is not main and (described := _describing(spec, shape, main, main_shape)) is not None:
+    is_varied = spec.name == constraints.varied
+    if spec is not main and (described := _describing(spec, shape, main, main_shape, is_varied)) is not None:
         return described
     if image_axes(shape) and (is_float(spec.dtype) or spec.dtype == np.uint8):
         return _image(shape, rng) * (1 if is_float(spec.dtype) else 255)
@@ -86,27 +101,33 @@ def _guessed(
         return np.abs(noise) if constraints.non_negative else noise
     if spec.dtype == bool:
         return np.asarray(rng.random(shape) < 0.5)
-    limit = min(spec.index_limit or _SMALL_INTEGERS, constraints.index_limit or 2**31, np.iinfo(spec.dtype).max + 1)
+    limit = min(spec.index_limit or SMALL_INTEGERS, constraints.index_limit or 2**31, np.iinfo(spec.dtype).max + 1)
     # Token 0 is padding in most vocabularies.
     return np.asarray(rng.integers(1 if limit > 2 else 0, limit, shape))
 
 
-def _describing(spec: TensorSpec, shape: Shape, subject: TensorSpec, subject_shape: Shape) -> Array | None:
-    """Inputs that say something about the main one: all of it is valid, in order and at its own size."""
+def _describing(
+    spec: TensorSpec, shape: Shape, subject: TensorSpec, subject_shape: Shape, is_varied: bool
+) -> Array | None:
+    """Inputs that say something about the main one: all of it is valid, in order and at its own size.
+
+    Varied, it is a pair of sentences, two sequences in one, or scaled. Masks and lengths vary with the padding.
+    """
     count = math.prod(shape)
     if MASK.search(spec.name):
         return np.array(0 if INVERTED_MASK.search(spec.name) else 1)
     if not is_float(spec.dtype) and _SEGMENTS.search(spec.name):
-        return np.array(0)
+        has_two = is_varied and shape and spec.index_limit != 1
+        return np.asarray(np.arange(shape[-1]) >= shape[-1] // 4) if has_two else np.array(0)
     if not is_float(spec.dtype) and _POSITIONS.search(spec.name) and shape:
-        return np.asarray(np.arange(shape[-1]) % (spec.index_limit or shape[-1]))
+        return np.asarray(np.arange(shape[-1]) % min(spec.index_limit or shape[-1], -(-shape[-1] // (1 + is_varied))))
     if count <= 4 and _SCALE.search(spec.name):
-        return np.array(1)
+        return np.array(1 + is_varied)
     if count == 1 and LENGTH.search(spec.name):
         variable = [size for size, declared in zip(subject_shape, subject.shape, strict=True) if declared == VARIABLE]
         return np.array(max(variable or subject_shape))
     if count in (2, 3) and _IMAGE_SIZE.search(spec.name) and (axes := image_axes(subject_shape)):
-        return np.array([subject_shape[axes[0]], subject_shape[axes[1]], 1][:count]).reshape(shape)
+        return np.array([*(subject_shape[axis] // (1 + is_varied) for axis in axes), 1][:count]).reshape(shape)
     return None
 
 

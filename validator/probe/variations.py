@@ -10,6 +10,7 @@ from validator.tensors import Array, Tensors, is_float
 
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _OTHER_FILE_STARTS = (b"RIFF", b"GIF8", b"fLaC", b"OggS", b"ID3")
+_NUDGE = 2**-11
 _JPEG_QUALITIES = (90, 60, 30)
 
 
@@ -27,6 +28,16 @@ def vary(inputs: Tensors, rng: np.random.Generator) -> Tensors | None:
     else:
         return {**inputs, name: _other_numbers(values, rng)}
     return None if np.array_equal(varied, values) else {**inputs, name: varied}
+
+
+def nudged(inputs: Tensors, rng: np.random.Generator) -> Tensors | None:
+    """Each float moves by about one step of fp16, so that all rounding after it falls differently. None if none can."""
+    moved = {
+        name: (values * (1 + _NUDGE * rng.standard_normal(values.shape, np.float32))).astype(values.dtype)
+        for name, values in inputs.items()
+        if is_float(values.dtype) and not is_structural(name) and (values != np.round(values)).any()
+    }
+    return {**inputs, **moved} if moved else None
 
 
 def _length(values: Array) -> int:

@@ -40,7 +40,7 @@ def locate(builder: VariantBuilder, output: Path) -> SearchResult:
     headline += f". The smallest failing graph has {smallest.nodes} of the {total} nodes{begins}"
     write_bug_report(builder, smallest, finding, headline, output)
     lines = [
-        f"As built, with {builder.compiler.toolchain}: {fault.result.reason}.",
+        f"As built, with {builder.compiler.toolchain}: {fault.result.one_line}",
         f"{headline}.",
         *([f"The search ended early ({stopped}), so a shorter cut may fail too."] if stopped else []),
         f"Wrote {output}: smallest.onnx, its inputs and bug-report.md. They hold your weights and samples.",

@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 
 from validator.buckets.paths import url_of
+from validator.check.options import new_seed
 from validator.engines.facts import ShapeRange
 from validator.engines.options import BuildOptions, flags_for
 from validator.errors import UsageError
-from validator.examine import new_seed
 from validator.onnx_file import graph_signature
 from validator.repair.files import read_graph
 from validator.repair.served import Served, find_served

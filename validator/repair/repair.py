@@ -124,7 +124,7 @@ def _unrepaired(builder: VariantBuilder, fault: Finding, stopped: str | None) ->
     tried = len(builder.attempts) - 1
     advice = "raise --time-limit" if stopped else "run `locate` for a bug report, or try another TensorRT version"
     message = (
-        f"The fault stands with {builder.compiler.toolchain}: {fault.result.reason}.\n"
+        f"The fault stands with {builder.compiler.toolchain}: {fault.result.one_line}\n"
         f"{tried} changes were tried{f' ({stopped})' if stopped else ''}, and none gave a right engine. "
         f"Keep the model quarantined, and {advice}."
     )
@@ -146,9 +146,9 @@ def _deliver(
     write_recipe(output / "recipe.json", "patched.onnx", problem.options, toolchain, facts)
     proof = "Verified at every size on fresh inputs" if winner.verified else "NOT verified on fresh inputs"
     lines = [
-        f"As built: {fault.result.reason}.",
+        f"As built: {fault.result.one_line}",
         f"Repair: {change}.",
-        f"{proof}: {finding.result.reason}.",
+        f"{proof}: {finding.result.one_line}",
         *_throughput_lines(winner.throughput, problem.max_batch_size, fault.result.safe_batch_size),
         f"Wrote {output}: models/ ({', '.join(models)}), patched.onnx and recipe.json.",
         *(f"Unlike in the served config, {change}." for change in config_changes),

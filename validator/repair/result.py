@@ -67,17 +67,17 @@ def finding_json(finding: Finding | None, builder: VariantBuilder) -> dict[str, 
 def without_search(finding: Finding, builder: VariantBuilder) -> SearchResult | None:
     """The outcome if the engine as built shows no miscompile to work on."""
     result, toolchain = finding.result, builder.compiler.toolchain
-    reason = result.reason.replace(str(builder.staged), str(builder.problem.onnx_path))
+    reason = result.one_line.replace(str(builder.staged), str(builder.problem.onnx_path))
     if result.verdict is Verdict.HEALTHY:
         message = (
-            f"Healthy with {toolchain}, so nothing was written: {reason}.\n"
+            f"Healthy with {toolchain}, so nothing was written: {reason}\n"
             "If the served engine is faulty, use its TensorRT version, GPU, --opt-batch-size, shapes and --precision."
         )
         return SearchResult("healthy", ExitCode.OK, message + _precision_note(builder))
     if not result.verdict.faulty:
-        message = f"No fault could be confirmed with {toolchain}. The engine is {result.verdict}: {reason}."
+        message = f"No fault could be confirmed with {toolchain}. The engine is {result.verdict}: {reason}"
         return SearchResult("undecided", ExitCode.UNDECIDED, message)
-    if finding.graph_at_fault:
+    if result.blames_export:
         message = (
             f"The fault is in the ONNX file, not in TensorRT: {reason}, and ONNX Runtime gives the same answers.\n"
             "The graph mixes the rows of a batch. Export it again in evaluation mode, with a dynamic batch axis."

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from validator.check.engine import check_engine
+from validator.check.options import CheckOptions
 from validator.errors import InferenceError
-from validator.examine import CheckOptions, examine
 from validator.repair.problem import Problem
 from validator.results import Evidence, ModelResult
 from validator.runners.base import Reference, Reply, Runner
@@ -18,10 +19,12 @@ from validator.tensors import Shape, Signature, Tensors
 class Failure:
     size: int
     row_shapes: Mapping[str, Shape]
+    on_samples: bool = False
 
     @classmethod
     def shown_by(cls, evidence: Evidence) -> Failure:
-        return cls(evidence.size, {name: values.shape[1:] for name, values in evidence.inputs.items()})
+        shapes = {name: values.shape[1:] for name, values in evidence.inputs.items()}
+        return cls(evidence.size, shapes, bool(evidence.failing_sample))
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,10 @@ def screen(
 ) -> ModelResult:
     """The usual probes and limits, so what it calls faulty is so. Its other verdicts say nothing."""
     served, settings = problem.served, problem.settings
-    if not settings.for_model(served.name).samples:  # Samples bring their own shapes.
-        shapes = {name: (shape,) for name, shape in failure.row_shapes.items()}
-        own = settings.models[served.name].model_copy(update={"shapes": shapes})
-        settings = settings.model_copy(update={"models": {served.name: own}})
+    shapes = {name: (shape,) for name, shape in failure.row_shapes.items()}
+    given = {"generated_inputs": False} if failure.on_samples else {"shapes": shapes, "samples": ()}
+    own = settings.models[served.name].model_copy(update=given)
+    settings = settings.model_copy(update={"models": {served.name: own}})
     signature, runner = replace(signature, max_batch_size=failure.size), _AloneOrAt(failure.size, engine)
-    options = CheckOptions(counts_predictions=False)
-    return examine(served.name, served.version, signature, runner, reference, settings, options)
+    options = CheckOptions(counts_predictions=False, only_given=True)
+    return check_engine(served.name, served.version, signature, runner, reference, settings, options)

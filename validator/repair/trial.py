@@ -9,17 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from validator.check.engine import check_engine
+from validator.check.options import CheckOptions
 from validator.engines.facts import as_declared
-from validator.errors import InferenceError, ReferenceUnusable
-from validator.examine import CheckOptions, examine
-from validator.judge.distance import row_error
 from validator.probe.constraints import InputConstraints
 from validator.probe.values import make_inputs
 from validator.repair.compiler import Compiler, Engine
 from validator.repair.problem import Problem
 from validator.repair.remembered import RememberedReference
 from validator.repair.screening import Failure, screen
-from validator.results import Evidence, ModelResult, Verdict
+from validator.results import ModelResult, Verdict
 from validator.runners.base import Reference
 from validator.runners.onnx import OnnxReference
 from validator.tensors import Signature, Tensors
@@ -54,8 +53,6 @@ class Finding:
     signature: Signature
     """The engine's, as a config declares it."""
     loader: int
-    graph_at_fault: bool = False
-    """The reference answers the failing batch as the engine does, so the graph itself mixes its rows."""
 
 
 def build_and_judge(trial: Trial) -> Finding:
@@ -83,23 +80,9 @@ def _judge(trial: Trial, loader: int, reference: Reference) -> Finding:
     result = trial.first and screen(trial.first, problem, declared, engine, reference)
     if not (result and result.verdict.faulty):
         options = CheckOptions(counts_predictions=trial.counts_predictions)
-        result = examine(served.name, served.version, declared, engine, reference, problem.settings, options)
+        result = check_engine(served.name, served.version, declared, engine, reference, problem.settings, options)
     evidence = result.evidence if trial.keep_evidence else None
-    divergent = result.verdict is Verdict.BATCH_DIVERGENT and result.reference is not None
-    graph_at_fault = divergent and evidence is not None and _reference_agrees(reference, evidence)
-    return Finding(replace(result, evidence=evidence, measurements=()), signature, loader, graph_at_fault)
-
-
-def _reference_agrees(reference: Reference, evidence: Evidence) -> bool:
-    try:
-        together = reference.infer(evidence.inputs).outputs.get(evidence.output)
-    except (InferenceError, ReferenceUnusable):
-        return False
-    actual = evidence.outputs[evidence.output]
-    if together is None or together.shape != actual.shape:
-        return False
-    expected = evidence.expected[evidence.output]
-    return row_error(actual, together).whole < row_error(actual, expected).whole / 4
+    return Finding(replace(result, evidence=evidence, measurements=()), signature, loader)
 
 
 def rows_per_second(

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import onnx
 
+from validator.check.options import new_seed
 from validator.engines.isolation import ChildFailed, Stopped, call_isolated
 from validator.errors import ValidatorError
-from validator.examine import new_seed
 from validator.repair.change import AS_BUILT, Change
 from validator.repair.clock import Clock
 from validator.repair.compiler import Compiler
@@ -61,11 +61,11 @@ class Attempt:
 
     @property
     def miscompiled(self) -> bool:
-        return self.finding is not None and self.finding.result.verdict.faulty and not self.finding.graph_at_fault
+        return self.finding is not None and self.finding.result.verdict.faulty and not self.finding.result.blames_export
 
     @property
     def outcome(self) -> str:
-        if self.finding and self.finding.graph_at_fault:
+        if self.finding and self.finding.result.blames_export:
             return "the graph itself mixes rows"
         return str(self.finding.result.verdict) if self.finding else self.failure
 

@@ -14,7 +14,7 @@ _PACKAGES = ("triton-validator", "onnxruntime-gpu", "onnxruntime", "tensorrt", "
 
 
 def repair_command(result: ModelResult, precision: str | None, config_name: str | None = None) -> str | None:
-    if result.is_pipeline:
+    if result.is_pipeline or result.blames_export:
         return None
     if not (result.verdict.faulty and result.evidence and result.reference and result.reference.onnx_path):
         return None

@@ -12,9 +12,20 @@ from validator.report import charts
 from validator.report.pictures import CloseUp, close_up
 from validator.report.replay import check_command
 from validator.report.sizes import by_size
-from validator.report.wording import WORST_FIRST, agreed, cap_advice, coverage, figure, tally, title, why_unchecked
+from validator.report.wording import (
+    WORST_FIRST,
+    agreed,
+    cap_advice,
+    coverage,
+    figure,
+    left_out,
+    tally,
+    title,
+    verdict_label,
+    why_unchecked,
+)
 from validator.results import ModelResult, Report, Verdict
-from validator.system.text import printable
+from validator.system.text import printable, spans
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"agreed": agreed, "coverage": coverage, "figure": figure, "model_title": title}
-    environment.filters |= {"cap_advice": cap_advice, "shown": shown}
+    environment.filters |= {"cap_advice": cap_advice, "shown": shown, "spans": spans, "verdict_label": verdict_label}
     environment.globals["area"] = charts
     return environment
 
@@ -54,6 +65,7 @@ def html_page(report: Report) -> str:
         templates()
         .get_template("page.html")
         .render(
+            left_out=left_out(report),
             report=report,
             sections=[_section(result, report) for result in results],
             tally=tally(results),

@@ -135,7 +135,7 @@ def _findings(incident: Incident) -> dict[str, str]:
     errors = {"in a batch": result.batch_divergence, "against the reference": result.reference_divergence}
     unmeasured = "not measured; that needs real `samples`, and a reference or recorded outputs" * result.verdict.faulty
     return {
-        "Reason": result.reason,
+        "Reason": result.one_line,
         "Error": ", ".join(f"{figure(error)} {where}" for where, error in errors.items() if error is not None),
         "Wrong at batch": spans(result.sizes_wrong),
         "Predictions": str(result.agreement or unmeasured),

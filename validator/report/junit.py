@@ -41,7 +41,7 @@ def _suite(result: ModelResult) -> Element:
         if value is not None:
             SubElement(properties, "property", name=name, value=printable(str(value)))
     # Few CI systems show properties.
-    summary = ". ".join([result.reason, *(f"{label}: {text}" for label, text in coverage(result).items())])
+    summary = " ".join([result.one_line, *(f"{label}: {text}." for label, text in coverage(result).items())])
     _add_case(suite, "verdict", _outcome(result.verdict), result.verdict.value, summary).set("time", seconds)
     for at_size in by_size(result.measurements):
         worst = at_size.worst

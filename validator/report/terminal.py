@@ -6,7 +6,18 @@ from rich.table import Table
 from rich.text import Text
 
 from validator.report.advice import quarantine_command, repository_of
-from validator.report.wording import WORST_FIRST, agreed, cap_advice, coverage, figure, tally, title, why_unchecked
+from validator.report.wording import (
+    WORST_FIRST,
+    agreed,
+    cap_advice,
+    coverage,
+    figure,
+    left_out,
+    tally,
+    title,
+    verdict_label,
+    why_unchecked,
+)
 from validator.results import ModelResult, Report, Verdict
 from validator.system.text import printable
 
@@ -28,9 +39,11 @@ def print_report(report: Report, console: Console) -> None:
     for result in results:
         console.print()
         heading = (printable(f"{title(result)}: "), _STYLES[result.verdict])
-        console.print(Text.assemble(heading, printable(result.reason)), soft_wrap=True)
-        for line in _next_steps(result, report):
+        console.print(Text.assemble(heading, printable(result.summary)), soft_wrap=True)
+        for line in (*result.lines[1:], *_next_steps(result, report)):
             console.print(Text("  " + printable(line)), soft_wrap=True)
+    if report.left_out:
+        console.print(Text("\n" * bool(results) + printable(left_out(report))), soft_wrap=True)
     if not report.error:
         console.print(Text(("\n" if results else "") + _summary(report)), soft_wrap=True)
 
@@ -44,7 +57,7 @@ def _table(results: list[ModelResult]) -> Table:
         sizes = (result.safe_batch_size, result.max_batch_size)
         table.add_row(
             Text(printable(title(result))),
-            Text(result.verdict.value, _STYLES[result.verdict]),
+            Text(verdict_label(result), _STYLES[result.verdict]),
             "/".join("-" if size is None else str(size) for size in sizes),
             figure(result.batch_divergence),
             figure(result.reference_divergence),
@@ -59,11 +72,11 @@ def _next_steps(result: ModelResult, report: Report) -> list[str]:
     lines += (f"{label}: {text}" for label, text in coverage(result).items())
     if result.is_pipeline:
         lines += ["A pipeline is never edited: mend or roll back the part at fault."] * result.verdict.faulty
-    elif result.verdict is Verdict.BATCH_DIVERGENT and result.safe_batch_size:
-        how = ["--max-batch-size", str(result.safe_batch_size)]
+    elif result.cap:
+        how = ["--max-batch-size", str(result.cap)]
         command = quarantine_command(result.name, how, report.triton, repository_of(result))
         lines += [f"Cap it (Triton then refuses larger requests): {command}", *cap_advice(result)]
-    elif result.verdict.faulty:
+    if not result.is_pipeline and result.verdict.faulty and not result.safe_batch_size:
         lines.append("Roll it back or take it out of service; `serve` can fall back to its ONNX source or unload it.")
     if result.next_step:
         lines.append(f"Build a right engine: {result.next_step}")

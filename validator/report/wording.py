@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from validator.buckets.paths import url_of
 from validator.results import ModelResult, Report, Verdict
-from validator.system.text import percent
+from validator.results.checks import Covered
+from validator.system.text import percent, spans
 
 WORST_FIRST = (
     Verdict.WRONG,
@@ -17,6 +18,7 @@ WORST_FIRST = (
     Verdict.SKIPPED,
 )
 _MOST_SHOWN_AS_COUNTS = 1000
+_MOST_NAMED = 20
 
 
 def figure(error: float | None) -> str:
@@ -38,9 +40,26 @@ def coverage(result: ModelResult) -> dict[str, str]:
     """What every format adds to the reason, by label."""
     facts = {
         "Samples that differ": "; ".join(result.agreement.differing if result.agreement else ()),
-        "Not checked": "; ".join(result.unchecked),
+        "Covered": "; ".join(map(_covered, result.covered)),
     }
     return {label: text for label, text in facts.items() if text}
+
+
+def _covered(covered: Covered) -> str:
+    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in covered.shape.items())
+    return f"{shapes} ({covered.inputs}) in batches of {spans(covered.batch_sizes)}"
+
+
+def verdict_label(result: ModelResult) -> str:
+    """With no reference, a pass says nothing of an engine that is wrong at every size."""
+    return f"{result.verdict}" + " (batches only)" * (result.verdict is Verdict.HEALTHY and not result.reference)
+
+
+def left_out(report: Report) -> str:
+    names = ", ".join(report.left_out[:_MOST_NAMED]) + f" and {len(report.left_out) - _MOST_NAMED} more" * (
+        len(report.left_out) > _MOST_NAMED
+    )
+    return f"Left out, as TensorRT does not run them or --model does not name them: {names}." * bool(names)
 
 
 def cap_advice(result: ModelResult) -> list[str]:

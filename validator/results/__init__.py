@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from validator.errors import ExitCode
+from validator.results.checks import CheckSummary, Covered, Gap, GapKind, Outcome
 from validator.results.impact import CapImpact
 
 if TYPE_CHECKING:
     from validator.tensors import Tensors
 
-NEVER_ALONE = "; too few single rows ran alone beside the clients, so it may be wrong at every size"
-"""Part of a provisional reason, until a check under the cap has settled it."""
-UNPROVEN = "; its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven"
+PROVISIONAL = "Too few single rows ran alone beside the clients, so it may be wrong at every size."
+UNPROVEN = "Its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven."
 
 AgreementKind = Literal["top1", "cosine", "rank", "pixels", "detections", "labels"]
 SAME_DIRECTION = 0.99
@@ -59,6 +59,10 @@ class ReferenceInfo:
     onnx_path: Path | None = None
     is_engine: bool = field(default=False, compare=False)
     """A served model that may round as an engine does, unlike plain ONNX Runtime."""
+
+    @property
+    def is_onnx_runtime(self) -> bool:
+        return self.provider != "recorded" and not self.is_engine
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,8 @@ class ModelResult:
     name: str
     version: str
     verdict: Verdict
-    reason: str
+    summary: str
+    """What is wrong, from which size, and what is safe."""
     safe_batch_size: int | None = None
     max_batch_size: int | None = None
     """What Triton served during the check."""
@@ -159,8 +164,14 @@ class ModelResult:
     """For `suspect`, the size of each request whose answer no rounding could explain. They add up across checks."""
     sizes_in_doubt: tuple[int, ...] = ()
     """For `suspect`, the batch sizes with more error than rounding usually gives."""
-    unchecked: tuple[str, ...] = ()
-    """Short phrases for what this verdict does not cover."""
+    details: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    checks: tuple[CheckSummary, ...] = ()
+    covered: tuple[Covered, ...] = ()
+    needs_merge: bool = False
+    """A fault showed only when Triton merged requests."""
+    blames_export: bool = False
+    """The ONNX file has the fault too."""
     provisional: bool = False
     """For `batch_divergent`: clients' requests hid whether it is right alone, which a check under the cap will show."""
     unproven: bool = False
@@ -176,28 +187,63 @@ class ModelResult:
     cap_impact: CapImpact | None = field(default=None, compare=False)
     """Whom a cap at the safe size would hit. Only a one-off check says."""
 
-    def leaving(self, what: str, note: str = "") -> ModelResult:
-        """`what` was not checked, and `note` says so in the reason."""
-        reason = "; ".join(filter(None, (self.reason, note)))
-        return replace(self, reason=reason, unchecked=tuple(dict.fromkeys((*self.unchecked, what))))
+    @property
+    def lines(self) -> tuple[str, ...]:
+        doubts = [PROVISIONAL] * self.provisional + [UNPROVEN] * self.unproven
+        return self.summary, *self.details, *doubts, *(f"{gap}." for gap in self.gaps)
+
+    @property
+    def reason(self) -> str:
+        """For people. No code reads it."""
+        return "\n".join(self.lines)
+
+    @property
+    def one_line(self) -> str:
+        return " ".join(self.lines)
+
+    @property
+    def unchecked(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(gap.what for gap in self.gaps))
+
+    @property
+    def cap(self) -> int | None:
+        """The limit that its failed checks call for. An engine that is `wrong` can have a fault in batches too."""
+        if self.verdict is Verdict.BATCH_DIVERGENT:
+            return self.safe_batch_size
+        caps = (check.safe_batch_size for check in self.checks if check.safe_batch_size)
+        return min(caps, default=None) if self.verdict is Verdict.WRONG else None
+
+    @property
+    def is_right_so_far(self) -> bool:
+        """Checks ran, and none had anything against it, though they may be too few for `healthy`."""
+        outcomes = {check.result for check in self.checks}
+        return outcomes - {Outcome.NOT_RUN} == {Outcome.PASSED} and not self.errored
+
+    def has_gap(self, kind: GapKind) -> bool:
+        return any(gap.kind is kind for gap in self.gaps)
+
+    def leaving(self, what: str, why: str = "", kind: GapKind = GapKind.OTHER) -> ModelResult:
+        return replace(self, gaps=tuple(dict.fromkeys((*self.gaps, Gap(what, why, kind)))))
 
     def remarking(self, sentence: str) -> ModelResult:
-        return replace(self, reason=f"{self.reason.rstrip('.')}. {sentence}")
+        return replace(self, details=(*self.details, f"{sentence.rstrip('.')}."))
+
+    def overruled(self, verdict: Verdict, summary: str) -> ModelResult:
+        """By something that the check could not know. What it found becomes the first detail."""
+        return replace(self, verdict=verdict, summary=f"{summary.rstrip('.')}.", details=(self.summary, *self.details))
 
     def without_files(self) -> ModelResult:
         """For an engine that turns out not to be the one on disk."""
         return replace(self, engine_sha256=None, engine_path=None, next_step=None)
 
-    def proven(self) -> ModelResult:
-        return replace(self, unproven=False, reason=self.reason.replace(UNPROVEN, ""))
-
     def under_cap(self, former_limit: int) -> ModelResult:
         """Right answers under a cap are a smaller claim, and must read as one."""
         if self.capped_from or not 0 < (self.max_batch_size or 0) < former_limit:
             return self
-        caveat = f"Checked only up to a cap of {self.max_batch_size}, which a quarantine lowered from {former_limit}"
-        capped = replace(self.leaving(f"batches above {self.max_batch_size}"), capped_from=former_limit)
-        return capped if self.verdict.faulty else capped.remarking(caveat)
+        why = f"a quarantine lowered its limit from {former_limit} to a cap of {self.max_batch_size}"
+        return replace(
+            self.leaving(f"batches above {self.max_batch_size}", why, GapKind.BATCHES), capped_from=former_limit
+        )
 
 
 @dataclass(frozen=True)
@@ -212,6 +258,8 @@ class Report(Mapping[str, ModelResult]):
     """Why the pass could not run at all."""
     named: tuple[str, ...] = ()
     """The models that were asked for by name."""
+    left_out: tuple[str, ...] = ()
+    """The served models that have no result."""
 
     def __getitem__(self, name: str) -> ModelResult:
         """The result for a model; of several versions, the newest."""

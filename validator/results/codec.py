@@ -10,13 +10,15 @@ from typing import Any
 
 from validator.buckets.paths import shown
 from validator.results import Agreement, ModelResult, ReferenceInfo, Report, Verdict
+from validator.results.checks import CheckSummary, Covered, Gap, GapKind, Outcome
+from validator.results.format_1 import typed_fields
 from validator.results.impact import CapImpact
 
 SCHEMA = 1
 _PLAIN = (
-    "name", "version", "reason", "safe_batch_size", "max_batch_size", "engine_sha256", "next_step", "seed",
+    "name", "version", "summary", "safe_batch_size", "max_batch_size", "engine_sha256", "next_step", "seed",
     "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from", "provisional",
-    "unproven", "failing_sample", "is_pipeline",
+    "unproven", "failing_sample", "is_pipeline", "needs_merge", "blames_export",
 )  # fmt: skip
 _SIZES = ("sizes_confirmed", "sizes_wrong", "sizes_in_doubt", "gross_errors")
 _ERRORS = ("batch_divergence", "batch_limit", "reference_divergence", "reference_limit")
@@ -31,6 +33,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "triton": report.triton,
         "versions": dict(report.versions),
         "error": report.error,
+        "left_out": list(report.left_out),
     }
 
 
@@ -40,10 +43,25 @@ def result_json(result: ModelResult) -> dict[str, Any]:
         "name": result.name,
         "version": result.version,
         "verdict": result.verdict.value,
+        "reason": result.reason,
         **{key: getattr(result, key) for key in _PLAIN},
-        **{key: error if (error := getattr(result, key)) != math.inf else _INFINITY for key in _ERRORS},
+        **{key: _finite(getattr(result, key)) for key in _ERRORS},
         **{key: list(getattr(result, key)) for key in _SIZES},
         "unchecked": list(result.unchecked),
+        "details": list(result.details),
+        "gaps": [{"what": gap.what, "why": gap.why, "kind": gap.kind.value} for gap in result.gaps],
+        "checks": [
+            {**asdict(each), "result": each.result.value, "error": _finite(each.error), "limit": _finite(each.limit)}
+            for each in result.checks
+        ],
+        "covered": [
+            {
+                "shape": {name: list(shape) for name, shape in each.shape.items()},
+                "inputs": each.inputs,
+                "batch_sizes": list(each.batch_sizes),
+            }
+            for each in result.covered
+        ],
         "at_fault": list(result.at_fault),
         "agreement": agreement and {"kind": agreement.kind, "agreed": agreement.agreed, "of": agreement.of},
         "agreement_on": agreement
@@ -57,13 +75,24 @@ def result_json(result: ModelResult) -> dict[str, Any]:
 
 def result_from_json(fields: Mapping[str, Any]) -> ModelResult:
     """Raises KeyError, TypeError or ValueError for anything that is not a result."""
+    fields = fields if "summary" in fields else {**fields, **typed_fields(fields)}
     reference = fields.get("reference")
     plain: dict[str, Any] = {key: fields[key] for key in (*_PLAIN, *_ERRORS) if key in fields}
     plain |= {key: math.inf for key in _ERRORS if fields.get(key) == _INFINITY}
     plain |= {key: tuple(map(operator.index, fields.get(key, ()))) for key in _SIZES}
     return ModelResult(
         verdict=Verdict(fields["verdict"]),
-        unchecked=tuple(map(str, fields.get("unchecked", ()))),
+        details=tuple(map(str, fields.get("details", ()))),
+        gaps=tuple(Gap(str(each["what"]), str(each["why"]), GapKind(each["kind"])) for each in fields["gaps"]),
+        checks=tuple(map(_check, fields.get("checks", ()))),
+        covered=tuple(
+            Covered(
+                {name: tuple(shape) for name, shape in each["shape"].items()},
+                each["inputs"],
+                tuple(each["batch_sizes"]),
+            )
+            for each in fields.get("covered", ())
+        ),
         at_fault=tuple(map(str, fields.get("at_fault", ()))),
         agreement=_agreement(fields.get("agreement"), fields.get("agreement_on") or {}),
         engine_path=_path(fields.get("engine_path")),
@@ -71,6 +100,17 @@ def result_from_json(fields: Mapping[str, Any]) -> ModelResult:
         if reference
         else None,
         **plain,
+    )
+
+
+def _finite(error: float | None) -> float | None:
+    return _INFINITY if error == math.inf else error
+
+
+def _check(fields: Mapping[str, Any]) -> CheckSummary:
+    error, limit = (math.inf if fields[key] == _INFINITY else fields[key] for key in ("error", "limit"))
+    return CheckSummary(
+        fields["name"], Outcome(fields["result"]), error, limit, fields["why"], fields["safe_batch_size"]
     )
 
 

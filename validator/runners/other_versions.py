@@ -23,14 +23,15 @@ def settled_by_other_versions(server: TritonServer, served_as: str, result: Mode
         with suppress(TritonError, InferenceError, KeyError):
             alone = _answer(server, served_as, version, one, evidence)[0]
             if _is_alike(alone, evidence.outputs[evidence.output][row]):
-                reason = f"only its batches agree with version {version}, so it is wrong alone; a cap makes that worse"
-                wrong = replace(result.proven(), verdict=Verdict.WRONG, reason=reason, provisional=False)
-                return replace(wrong, safe_batch_size=None, sizes_wrong=(1,))
+                summary = f"Wrong alone: only its batches agree with version {version}. A cap would make that worse."
+                wrong = replace(result, verdict=Verdict.WRONG, summary=summary, provisional=False, unproven=False)
+                checks = tuple(replace(each, safe_batch_size=None) for each in result.checks)
+                return replace(wrong, safe_batch_size=None, sizes_wrong=(1,), checks=checks)
             # Unless it has the same fault.
             if _is_alike(alone, evidence.expected[evidence.output][row]) and _is_alike(
                 alone, _answer(server, served_as, version, evidence.inputs, evidence)[row]
             ):
-                return result.proven()
+                return replace(result, unproven=False)
     return result
 
 

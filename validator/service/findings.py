@@ -12,7 +12,7 @@ from validator.quarantine.rules import findings as rules
 from validator.quarantine.state.record import Finding, State
 from validator.quarantine.state.status import belonging_to
 from validator.quarantine.state.store import LockedState
-from validator.results import ModelResult, Verdict
+from validator.results import ModelResult
 from validator.service.history import without_arrays
 from validator.service.loads import LoadTracker
 from validator.settings import Settings
@@ -107,11 +107,11 @@ class FindingLog:
     def is_wrong_within_limit(self, name: str, engine: ModelResult) -> bool:
         """Whether this very engine is served with batches that are known wrong, and no check could clear them."""
         known = rules.finding_about(self.of(name), engine)
-        if not known or known.result.verdict is not Verdict.BATCH_DIVERGENT:
+        if not known or not known.result.cap:
             return False
         has_hashes = known.result.engine_sha256 and engine.engine_sha256 and not known.hash_in_doubt
         is_same = has_hashes or not self._was_reloaded(known, engine.version)
-        is_uncapped = 0 < (known.result.safe_batch_size or 0) < (engine.max_batch_size or 0)
+        is_uncapped = known.result.cap < (engine.max_batch_size or 0)
         return bool(is_same) and is_uncapped and not rules.may_be_acquitted(known, self._judged_by(name))
 
     def engine_still_served(self, fresh: ModelResult) -> str | None:

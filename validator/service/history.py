@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from validator.examine import new_seed
+from validator.check.options import new_seed
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import signature_of
 from validator.probe.batches import row_budget, unswept_sizes
@@ -35,6 +35,8 @@ class History:
         """The last findings that were written out and logged, so that neither is repeated at every check."""
         self._troubled_size: int | None = None
         self._rotated_to = 0
+        self.tried: set[str] = set()
+        """The unlikely cases that checks of this load have got to."""
         self.answers = AnswerCache()
         self._seed: int | None = None
         """The seed that `answers` are for."""

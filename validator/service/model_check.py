@@ -9,9 +9,9 @@ from typing import Any
 
 from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
-from validator.check import check_model, progress_lines
-from validator.examine import CheckOptions, ProbeEvent
-from validator.quarantine.rules.findings import sizes_seen_wrong
+from validator.check.options import CheckOptions, ProbeEvent
+from validator.check.server import check_model, progress_lines
+from validator.quarantine.rules.findings import finding_about, sizes_seen_wrong
 from validator.quarantine.state.record import LIMITING
 from validator.results import ModelResult, Verdict
 from validator.service.controller import QuarantineController
@@ -26,8 +26,10 @@ from validator.triton.server import TritonServer
 
 log = logging.getLogger(__name__)
 
+_SECONDS_FOR_UNLIKELY_CASES = 3.0
+"""Of one check, so that other models do not wait long for theirs."""
 _NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
-_DISAGREES = "They disagree. If that file is this engine's source, restart `serve`; if not, deploy its engine"
+_DISAGREES = "It disagrees with a newer ONNX file. If that is its source, restart `serve`; if not, deploy its engine"
 
 
 class Interrupted(BaseException):
@@ -107,12 +109,14 @@ class ModelCheck:
         with self._errors.shield(task := f"check {name} version {version}"):
             return self._check_served(engine, blank)
         return replace(
-            blank, reason=self._errors.cause(task), errored=True, started_at=started, finished_at=time.time()
+            blank, summary=self._errors.cause(task), errored=True, started_at=started, finished_at=time.time()
         )
 
     def _check_served(self, engine: Engine, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
         history, findings = self._histories[engine.model.version], self._controller.findings
+        if history.load != engine.load:
+            history.tried.clear()
         given = self._settings.seed if (seed := findings.seed_to_repeat(self._name, blank)) is None else seed
         extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self._routine)
         known_wrong = findings.is_wrong_within_limit(self._name, blank)
@@ -126,15 +130,15 @@ class ModelCheck:
             disagrees = result.verdict is Verdict.WRONG and not engine.has_successor(self._settings)
             result = check(given, use_reference=False).remarking(_NEWER_SOURCE)
             if disagrees and result.verdict is Verdict.HEALTHY:
-                result = replace(result, verdict=Verdict.INCONCLUSIVE).remarking(_DISAGREES)
+                result = result.overruled(Verdict.INCONCLUSIVE, _DISAGREES)
         if earlier := self._controller.findings.engine_still_served(result):
             self._loads.disown(self._name, engine.model.version, earlier)
             engine = replace(engine, disowned=True, sha256=earlier)
         if engine.is_on_disk(self._settings):
             return replace(result, engine_sha256=engine.sha256 or result.engine_sha256)
-        is_known = engine.stamps or engine.disowned
-        reason = result.reason + ("; the plan on disk is not the one that Triton serves" if is_known else "")
-        return replace(result, reason=reason, engine_sha256=engine.sha256, engine_path=None)
+        if engine.stamps or engine.disowned:
+            result = result.remarking("The plan on disk is not the one that Triton serves")
+        return replace(result, engine_sha256=engine.sha256, engine_path=None)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:
         result = self._check(copy, (), self._settings.seed)
@@ -159,6 +163,9 @@ class ModelCheck:
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
         caps &= not model.members
         options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
+        # Otherwise a verdict can clear a fault or a doubt, which may lie in any case.
+        if not (known or (history.checked and history.checked.verdict is Verdict.SUSPECT)):
+            options = replace(options, seconds=_SECONDS_FOR_UNLIKELY_CASES, tried=history.tried)
         limit, current = model.config.max_batch_size, self._controller.findings.current(self._name)
         if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
             options = replace(options, settles_cap=True)
@@ -180,8 +187,17 @@ class ModelCheck:
     def _mention_cap(self, engine: Engine, result: ModelResult) -> None:
         status = self._controller.statuses().get(self._name)
         if status and status.in_effect and self._histories[result.version].load != engine.load:
-            why = "" if result.verdict is Verdict.HEALTHY else f": {result.reason}"
-            log.log(_level(result), "under quarantine, %s version %s is %s%s", *engine.key, result.verdict, why)
+            # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.
+            if result.verdict is Verdict.HEALTHY or (result.is_right_so_far and self._is_cured(result)):
+                word = "contained" if self._is_cured(result) else result.verdict
+                log.info("under quarantine, %s version %s is %s", *engine.key, word)
+            else:
+                log.warning("under quarantine, %s version %s is %s: %s", *engine.key, result.verdict, result.one_line)
+
+    def _is_cured(self, result: ModelResult) -> bool:
+        known = finding_about(self._controller.findings.current(self._name), result)
+        fault = known and known.result
+        return bool(fault and not fault.unproven and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0))
 
     def _announce(self, fresh: Sequence[ModelResult]) -> None:
         checked = [self._histories[result.version].checked or result for result in fresh]
@@ -189,7 +205,7 @@ class ModelCheck:
             if finding(result) != (history := self._histories[result.version]).announced:
                 history.announced = finding(result)
                 name, version = result.name, result.version
-                log.log(_level(result), "%s version %s is %s: %s", name, version, result.verdict, result.reason)
+                log.log(_level(result), "%s version %s is %s: %s", name, version, result.verdict, result.one_line)
 
     def _keep_evidence(self, fresh: Sequence[ModelResult], versions: Mapping[str, str]) -> None:
         for result in fresh:

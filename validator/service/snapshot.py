@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from validator.quarantine.state.record import Measure, Stale
 from validator.quarantine.state.status import QuarantineStatus
 from validator.results import ModelResult, Verdict
+from validator.results.checks import GapKind
 from validator.service.history import Tally
 from validator.service.loads import Engine, Key
 from validator.triton.server import Statistics
@@ -62,7 +63,8 @@ class Snapshot:
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)
         # A split that is served holds, even while a new engine waits for its release.
         is_settled = view.engine.model.config.name != result.name or not (status and status.pending)
-        return result.verdict is Verdict.BATCH_DIVERGENT and capped and is_settled and not result.unproven
+        is_proven = not (result.unproven or result.has_gap(GapKind.OPEN))
+        return result.verdict is Verdict.BATCH_DIVERGENT and capped and is_settled and is_proven
 
     def why_not_ready(self) -> str | None:
         if self.triton_error:

@@ -109,6 +109,8 @@ class ModelSettings(Section):
     on_wrong: Annotated[Literal["alert", "fallback", "unload"], AnyCase] = "alert"
     reference: Annotated[ReferenceSettings | None, BeforeValidator(_bare_path)] = None
     samples: Annotated[tuple[SettingsPath, ...], OneOrMany] = ()
+    generated_inputs: bool = True
+    """False probes it only with its `samples`."""
     min_agreement: Annotated[float, AfterValidator(_share)] | None = None
     """On `samples`, against the reference. Below it the model is `wrong`."""
     precision: Annotated[Precision | None, AnyCase] = None

@@ -1,11 +1,13 @@
 """What is known to be wrong with an engine. Evidence belongs to the engine, so no cap or reload removes it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from validator.quarantine.state.record import Finding
-from validator.results import NEVER_ALONE, ModelResult, Verdict
+from validator.results import ModelResult, Verdict
+from validator.results.checks import GapKind
 
 _ACQUITTALS = 3
 """Right answers in a row to the probes that failed, after which a mended reference or setting is believed."""
@@ -92,7 +94,7 @@ def standing(known: Finding | None, fresh: ModelResult) -> ModelResult:
         return fresh
     stored = known.result
     if (fresh.verdict, fresh.safe_batch_size) == (stored.verdict, stored.safe_batch_size) and not stored.gross_errors:
-        fresh = fresh if stored.unproven else fresh.proven()
+        fresh = replace(fresh, unproven=fresh.unproven and stored.unproven)
         return replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional)
     if stored.reference is None and fresh.verdict is Verdict.HEALTHY:  # One may have come since the fault was found.
         stored = replace(stored, reference=fresh.reference)
@@ -120,15 +122,16 @@ def _answers(fresh: ModelResult, known: ModelResult) -> bool:
 
 
 def _after_check_under_cap(known: ModelResult, fresh: ModelResult) -> ModelResult:
-    """A size in doubt lowers the cap, and any answer short of `wrong` ends its time as an experiment."""
+    """A size in doubt lowers the cap, and any answer short of `wrong` settles what the cap left open."""
     safe = known.safe_batch_size
     if known.verdict is not Verdict.BATCH_DIVERGENT or not safe or fresh.verdict is Verdict.WRONG:
         return known
     if (doubted := min(fresh.sizes_in_doubt, default=safe + 1)) <= safe:
         known = replace(known.remarking(f"Batch {doubted} has since come into doubt"), safe_batch_size=doubted - 1)
-    if known.provisional and fresh.sizes_confirmed and not fresh.errored and (fresh.max_batch_size or 0) <= safe:
-        known = replace(known, provisional=False, reason=known.reason.replace(NEVER_ALONE, ""))
-    return known.proven() if fresh.verdict is Verdict.HEALTHY and had_reference(fresh) else known
+    if fresh.sizes_confirmed and (fresh.max_batch_size or 0) <= safe:
+        gaps = tuple(gap for gap in known.gaps if gap.kind is not GapKind.OPEN)
+        known = replace(known, provisional=known.provisional and fresh.errored, gaps=gaps)
+    return replace(known, unproven=False) if fresh.verdict is Verdict.HEALTHY and had_reference(fresh) else known
 
 
 def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[ModelResult, ModelResult | None]:
@@ -149,13 +152,14 @@ def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[M
 
 def _merged(known: ModelResult, fresh: ModelResult) -> ModelResult:
     both_divergent = known.verdict is fresh.verdict is Verdict.BATCH_DIVERGENT
-    keeps_verdict = (known.safe_batch_size or 0) < (fresh.safe_batch_size or 0) if both_divergent else False
+    keeps_verdict = known.verdict is fresh.verdict and 0 < (known.cap or 0) < (fresh.cap or math.inf)
     worst = known if keeps_verdict or (known.verdict.faulty and not fresh.verdict.faulty) else fresh
     counts = Counter((*known.gross_errors, *fresh.gross_errors))
     gross = sorted(size for size, count in counts.items() for _ in range(min(count, _GROSS_ERRORS)))
     sizes = sorted(sizes_seen_wrong([known, fresh]))
     provisional = worst.provisional and not (both_divergent and known.provisional != fresh.provisional)
-    worst = worst.proven() if both_divergent and not (known.unproven and fresh.unproven) else worst
+    worst = replace(worst, unproven=known.unproven and fresh.unproven) if both_divergent else worst
+    worst = replace(worst, needs_merge=known.needs_merge or fresh.needs_merge)
     return _added_up(replace(worst, sizes_wrong=tuple(sizes), gross_errors=tuple(gross), provisional=provisional))
 
 
@@ -164,8 +168,16 @@ def _added_up(result: ModelResult) -> ModelResult:
     if result.verdict is Verdict.WRONG:
         return result
     if alone >= _GROSS_ERRORS:
-        reason = f"{alone} single rows came back as garbage, now and then; no cap cures that"
-        return replace(result, verdict=Verdict.WRONG, safe_batch_size=None, reason=reason, provisional=False)
+        summary = f"Wrong now and then: {alone} single rows came back as garbage. No cap cures that."
+        return replace(
+            result,
+            verdict=Verdict.WRONG,
+            safe_batch_size=None,
+            summary=summary,
+            details=(),
+            provisional=False,
+            unproven=False,
+        )
     if result.verdict is Verdict.BATCH_DIVERGENT:
         # An engine that is known faulty gets no benefit of the doubt at the sizes that were thought safe.
         is_unsafe = any(size <= (result.safe_batch_size or 0) for size in batched)
@@ -174,13 +186,13 @@ def _added_up(result: ModelResult) -> ModelResult:
     if not is_unsafe:
         return result
     sizes = ", ".join(map(str, sorted({*batched, *result.sizes_wrong} - {1})))
-    reason = f"batches come back as garbage now and then (seen at size {sizes}), so none can be trusted"
-    return replace(result, verdict=Verdict.BATCH_DIVERGENT, safe_batch_size=1, reason=reason)
+    summary = f"Wrong now and then: batches came back as garbage (seen at size {sizes}). Safe batch size: 1."
+    return replace(result, verdict=Verdict.BATCH_DIVERGENT, safe_batch_size=1, summary=summary, details=())
 
 
 def _substance(result: ModelResult | None) -> object:
     if result is None:
         return None
     sizes = sizes_seen_wrong([result])
-    doubts = result.provisional, result.unproven
+    doubts = result.provisional, result.unproven, result.needs_merge, result.cap
     return result.verdict, result.safe_batch_size, sizes, result.gross_errors, result.engine_sha256, doubts

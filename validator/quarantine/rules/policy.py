@@ -7,7 +7,7 @@ from typing import Literal
 from validator.errors import Refused
 from validator.quarantine.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine, Stale
 from validator.results import ModelResult, Verdict
-from validator.results.gaps import left_batches_unsent, misses_merge_fault
+from validator.results.checks import GapKind
 from validator.settings import ModelSettings
 
 RETRY_SECONDS = 600
@@ -48,13 +48,14 @@ def desired(
 
 def measure_for(results: Sequence[ModelResult], settings: ModelSettings) -> Measure | None:
     """The strongest that any version calls for. A cap of 0 stands for one that cannot be had."""
-    chosen = {Verdict.BATCH_DIVERGENT: settings.on_batch_divergent, Verdict.WRONG: settings.on_wrong}
-    actions = {chosen.get(result.verdict) for result in results}
+    # An engine that is `wrong` can have a fault in batches as well, and then calls for both.
+    divergent = [result for result in results if result.verdict is Verdict.BATCH_DIVERGENT or result.cap]
+    actions: set[str] = {settings.on_wrong for result in results if result.verdict is Verdict.WRONG}
+    actions |= {settings.on_batch_divergent for _ in divergent}
     action = next((action for action in reversed(_STRENGTH) if action in actions), None)
     if action not in LIMITING:
         return Measure(action) if action else None
-    divergent = [result for result in results if result.verdict is Verdict.BATCH_DIVERGENT]
-    return Measure(action, min((result.max_batch_size != 0 and result.safe_batch_size) or 0 for result in divergent))
+    return Measure(action, min((result.max_batch_size != 0 and result.cap) or 0 for result in divergent))
 
 
 def goes_further(wanted: Measure, current: Measure | None) -> bool:
@@ -99,7 +100,7 @@ def wanting_for(
     record: Quarantine | None, key: Key, wanted: Measure, standing: Sequence[ModelResult], now: float
 ) -> Quarantine:
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
-    asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.proven().reason}", now)
+    asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.summary}", now)
     is_experiment = wanted.action in LIMITING and (not (record and record.holds_engine) or record.desired.provisional)
     return blaming(asked.with_desired(provisional=is_experiment), standing)
 
@@ -153,13 +154,17 @@ def is_proof(record: Quarantine | None, result: ModelResult, faults: Sequence[Mo
 
     `faults` are all that are known of the model's engines.
     """
-    reasons = (fault.reason for fault in faults)
-    if record and record.held and misses_merge_fault(result, [record.desired.reason, *reasons]):
+    if record and record.held and misses_merge_fault(result, faults):
         return False
     needed = result.max_batch_size or 0
-    if left_batches_unsent(result) and record and record.measure and record.measure.limit:
+    if result.has_gap(GapKind.BATCHES) and record and record.measure and record.measure.limit:
         needed = min(needed, record.measure.limit + 1)
     return result.verdict is Verdict.HEALTHY and max(result.sizes_confirmed, default=0) >= needed
+
+
+def misses_merge_fault(result: ModelResult, faults: Iterable[ModelResult]) -> bool:
+    """Whether one of these faults needs a merge, which this check did not bring about."""
+    return result.has_gap(GapKind.MERGES) and any(fault.needs_merge for fault in faults)
 
 
 def ran_at_full_size(record: Quarantine | None, results: Sequence[ModelResult]) -> bool:

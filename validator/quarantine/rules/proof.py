@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from validator.errors import Refused
 from validator.quarantine.rules.findings import had_reference, sizes_seen_wrong
+from validator.quarantine.rules.policy import misses_merge_fault
 from validator.quarantine.state.record import Quarantine
 from validator.results import ModelResult, Verdict
-from validator.results.gaps import misses_merge_fault
 
 
 def require_one_plan(plans: Mapping[str, Sequence[str]]) -> None:
@@ -40,10 +40,10 @@ def require_proof(
         if not results:
             raise Refused(f"the report says nothing of {which}; run `canary` on this very file")
         if failed := next((result for result in results if result.verdict is not Verdict.HEALTHY), None):
-            raise Refused(f"the report finds {which} {failed.verdict}: {failed.reason}")
+            raise Refused(f"the report finds {which} {failed.verdict}: {failed.one_line}")
         if needs_reference and not any(map(had_reference, results)):
             raise Refused(f"the old engine was wrong against its reference, and the report has none for {which}")
-        if all(misses_merge_fault(result, (fault.reason for fault in faults)) for result in results):
+        if all(misses_merge_fault(result, faults) for result in results):
             raise Refused(
                 f"the old engine was wrong only in merged requests, and the report merged none for {which}; "
                 "run `canary` with its `dynamic_batching` and room in its queue, or use --force"

@@ -34,24 +34,27 @@ def _beside_cache(record: Quarantine, result: ModelResult) -> ModelResult:
     """Our probes get past the cache, and clients' requests may not."""
     if result.verdict is not Verdict.HEALTHY or not (status := status_of(record)).pending:
         return result
-    return replace(result, verdict=Verdict.INCONCLUSIVE, reason="the engine is right").remarking(status.detail)
+    return replace(result, verdict=Verdict.INCONCLUSIVE, summary="The engine is right.", details=()).remarking(
+        status.detail
+    )
 
 
 def _under(record: Quarantine, result: ModelResult, is_new_engine: bool) -> ModelResult:
     if result.verdict is Verdict.HEALTHY and is_new_engine and not policy.ran_at_full_size(record, [result]):
         canary = f"canary --max-batch-size {record.applied.original_limit or 'LIMIT'} --json REPORT"
-        reason = (
-            f"a new engine is right up to the cap of {result.max_batch_size}, which proves nothing about larger "
-            f"batches; check it with `{canary}`, then `release --verified REPORT`"
+        summary = (
+            f"A new engine is right up to the cap of {result.max_batch_size}, "
+            "which proves nothing about larger batches."
         )
-        return replace(result, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        advice = f"Check it with `{canary}`, then `release --verified REPORT`."
+        return replace(result, verdict=Verdict.INCONCLUSIVE, summary=summary, details=(advice,))
     if not (result.verdict.faulty and record.measure and status_of(record).in_effect):
         return result
     if record.action in LIMITING:
         larger = "Triton now refuses larger requests" if record.action == "cap" else "larger requests are split to fit"
         capped = f"Capped at {record.measure.limit}: {larger}"
         result = replace(result, capped_from=record.applied.original_limit or None)
-        return result.remarking(capped) if result.verdict is Verdict.BATCH_DIVERGENT else result
+        return result.remarking(capped) if result.cap else result
     return result.remarking(
         "Its ONNX source is served instead" if record.action == "fallback" else "It is out of service"
     )

@@ -97,7 +97,7 @@ def _paragraph(record: Quarantine) -> str:
 def _finding_paragraph(finding: Finding) -> str:
     result = finding.result
     rows = {
-        "why": result.reason,
+        "why": result.one_line,
         "since": timestamp(finding.since),
         "engine": result.engine_sha256 and f"sha256 {result.engine_sha256:.12}",
         "wrong at": ", ".join(map(str, result.sizes_wrong)),

@@ -102,7 +102,7 @@ def _may_get_reference(result: ModelResult, index: Sequence[IndexEntry], setting
 
 
 def _describe(result: ModelResult) -> str:
-    return f"{result.name} is {result.verdict}: {result.reason}"
+    return f"{result.name} is {result.verdict}: {result.one_line}"
 
 
 def _cannot_be_probed(result: ModelResult) -> bool:
@@ -132,7 +132,7 @@ def _outdated(
     for result in inventory.settled:
         is_news = result.name not in known or (result.errored and (result.name, result.version) not in views)
         if is_news and matters(result.name):
-            yield result.name, f"is {result.verdict}: {result.reason}"
+            yield result.name, f"is {result.verdict}: {result.one_line}"
     for key, view in views.items():
         if view.engine and key not in served:
             yield key[0], f"version {key[1]} is no longer served"

@@ -1,0 +1,134 @@
+"""`accuracy`: a sample alone gets the reference's answer, to within the network's own rounding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from validator.check.checks import batch
+from validator.check.checks.base import Asking, CheckResult, Results, doubt, need_after, not_run, off_by
+from validator.check.checks.intermittent import intermittent
+from validator.check.checks.sizes import Sizes
+from validator.check.table import MOST_ROUNDS, Answer, Comparison, Kind, Need, Probe, Table, rows_of
+from validator.judge.limits import BEYOND_ROUNDING, Limits, Rounding, is_gross, may_be_int8, reference_limit
+from validator.judge.outputs import Key, Statistic
+from validator.judge.weigh import WITNESSES, Reading, Row, is_fault, weigh
+from validator.probe.batches import POOL
+from validator.results.checks import Gap, GapKind, Outcome
+from validator.system.text import percent
+
+AGAINST_REFERENCE = "answers against a reference"
+_HOPELESS = 100
+"""An error this many times one sample's simulated rounding is not explained by another's."""
+
+
+def limits_of(table: Table, comparison: Comparison) -> Limits:
+    alone, rounded = (rows_of(comparison.of_kind(kind)) for kind in (Kind.ALONE, Kind.ROUNDED))
+    limits = {}
+    for key, grain in comparison.grains.items():
+        simulated, seen = _errors(rounded, key), sorted(_errors(alone, key))
+        finite = list(filter(math.isfinite, simulated))
+        rounding = Rounding(max(finite, default=0), seen[1] if seen[1:] and grain.averages else math.inf)
+        is_known = comparison.can_simulate and (finite or not simulated)
+        limits[key] = reference_limit(key, rounding if is_known else None, grain, table.setup.settings)
+    return limits
+
+
+def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[CheckResult]:
+    if not comparison.samples:
+        return not_run("there is no reference")
+    setup, limits, first = table.setup, limits_of(table, comparison), comparison.of_kind(Kind.ALONE)
+    rounds = [number for number in range(MOST_ROUNDS) if not number or _fresh(table, number) in table.asked]
+    drawn = set() if setup.is_mixed else {sample for number in rounds for sample in table.round(number)}
+    # Among dozens of samples, one that is merely high is to be expected.
+    alone = [each for each in first if each.rows[0].sample in drawn or each.is_wrong(_without_ties(limits, each))]
+    simulations = _simulations(alone, comparison, limits, need_after(earlier))
+    yield simulations
+    if not table.skipped.isdisjoint(simulations):
+        return not_run("the cap could not wait", Gap(AGAINST_REFERENCE, "the cap could not wait", GapKind.OPEN))
+    # A wrong answer counts only if it surely ran alone.
+    merged = [each for each in alone if not each.is_sure and each.is_wrong(limits)]
+    alone = [each for each in alone if each not in merged]
+    broken = {row.sample for row in rows_of(alone) if math.inf in row.difference.errors.values()}
+    repeats = [each for each in comparison.of_kind(Kind.BATCH) if each.probe.purpose in ("finite", "again")]
+    again = [each for each in repeats if each.is_sure and each.size == setup.base and each.rows[0].sample in broken]
+    available = min(table.available, len(comparison.samples)) if not setup.is_mixed else POOL
+    reading = weigh(rows_of([*alone, *again]), limits, available)
+    if reading and reading.grade and reading.error > reading.limit.fault:
+        if not is_fault(reading):
+            yield [
+                table.alone(sample, "finite", turn) for sample in sorted(broken)[:1] for turn in range(WITNESSES - 1)
+            ]
+        is_settled = is_fault(reading) and is_gross(reading.key, reading.error, reading.limit)
+        yield [
+            _fresh(table, number) for number in range(1, 1 if is_settled else 2 if is_fault(reading) else MOST_ROUNDS)
+        ]
+    if reading and is_fault(reading):
+        return _wrong(reading, table, comparison, limits)
+    if not earlier["batch"].has_failed and (earlier["batch"] is batch.NO_YARDSTICK or len(merged) >= WITNESSES):
+        # Clients hide what it answers alone, so batches are held to the reference. A check under the cap will tell.
+        result = yield from Sizes(table, comparison.answers, limits).search("set `precision`")
+        if result.is_troubled:
+            return replace(result, provisional=result.has_failed)
+    gap = Gap(f"{len(merged)} of the samples alone", "they were wrong, but Triton merged them with clients'")
+    gaps = (gap,) if merged and not earlier["batch"].has_failed else ()
+    if reading and reading.grade:
+        result = doubt("against the reference", reading, "set `precision` or `limits`", setup.is_real)
+        return replace(result, gaps=gaps, intermittent=(yield from intermittent(table, [*alone, *repeats], limits)))
+    if reading and reading.key.statistic is Statistic.WHOLE and _says_nothing(reading, table):
+        why = f"Rounding alone moves its answers to these inputs by {percent(reading.error)}; give real `samples`"
+        return replace(not_run(why), blocks_case=True)
+    if reading or (first and not merged):
+        return CheckResult(Outcome.PASSED, reading=reading, gaps=gaps)
+    return not_run("no single row was seen to run alone", *gaps)
+
+
+def _fresh(table: Table, number: int) -> Probe:
+    return Probe(table.round(number), Kind.ALONE, "accuracy")
+
+
+def _errors(rows: Sequence[Row], key: Key) -> list[float]:
+    return [row.difference.errors[key] for row in rows if key in row.difference.errors]
+
+
+def _without_ties(limits: Limits, answer: Answer) -> Limits:
+    errors = answer.rows[0].difference.errors
+    return {
+        key: limit for key, limit in limits.items() if key.statistic is Statistic.WHOLE or errors.get(key) == math.inf
+    }
+
+
+def _simulations(alone: Sequence[Answer], comparison: Comparison, limits: Limits, need: Need) -> list[Probe]:
+    """One more, until the limits cover the errors: of the samples that are furthest off, then of the others."""
+    done = rows_of(comparison.of_kind(Kind.ROUNDED))
+
+    def excess(row: Row) -> float:
+        ratios = (
+            error / limits[key].suspect
+            for key, error in row.difference.errors.items()
+            if key.statistic is not Statistic.SHARE and error < _HOPELESS * max(_errors(done, key), default=math.inf)
+        )
+        return max(ratios, default=0)
+
+    rows, simulated = sorted(rows_of(alone), key=excess, reverse=True), {row.sample for row in done}
+    if not (comparison.can_simulate and rows and excess(rows[0]) > 1) or len(done) >= 2 * POOL:
+        return []
+    wanted = [row.sample for row in rows if row.sample not in simulated and (excess(row) > 1 or len(done) < POOL)]
+    return [Probe((sample,), Kind.ROUNDED, need=need) for sample in wanted[:1]]
+
+
+def _says_nothing(reading: Reading, table: Table) -> bool:
+    """However sensitive a network is, a pass must still mean something."""
+    settings = table.setup.settings
+    is_declared = settings.precision == "int8" or settings.limits.reference
+    return reading.error > BEYOND_ROUNDING.suspect and not (
+        is_declared or settings.output(reading.key.output).limits.reference
+    )
+
+
+def _wrong(reading: Reading, table: Table, comparison: Comparison, limits: Limits) -> CheckResult:
+    sizes = {each.size for each in comparison.of_kind(Kind.BATCH) if each.is_sure and each.is_wrong(limits)}
+    hint = ("If it is an INT8 engine, set `precision: int8`",) * may_be_int8(reading.key, reading.error, reading.limit)
+    summary = f"Wrong even alone: against the reference, {off_by(reading)}"
+    return CheckResult(
+        Outcome.FAILED, summary, reading, details=hint, sizes_wrong=frozenset({table.setup.base, *sizes})
+    )

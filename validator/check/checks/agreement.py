@@ -1,0 +1,110 @@
+"""`agreement`: on the user's samples, the engine predicts what the reference does."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from validator.check.checks.base import Asking, CheckResult, Results, need_after
+from validator.check.table import Kind, Need, Prediction, Predictions, Probe, Table
+from validator.judge.agreement import Tally
+from validator.probe.batches import covering
+from validator.results import Agreement
+from validator.results.checks import Gap, Outcome
+
+NAMED = 5
+_REPEATS_IF_UNSURE = 4
+
+
+def ask(table: Table, predictions: Predictions, earlier: Results) -> Asking[None]:
+    """What `check` needs of one case."""
+    if not (predictions.terms and predictions.numbers):
+        return
+    # A single row may have been merged into a batch that rounds otherwise, so a difference must hold each time.
+    alone, sure = _alone(predictions, False), {row.source for row in predictions.rows if row.is_alone and row.is_sure}
+    unsure = [number for source, number in predictions.numbers.items() if alone.differs(source) and source not in sure]
+    for turn in range(_REPEATS_IF_UNSURE):
+        yield [table.alone(number, "agreement", turn, need_after(earlier)) for number in unsure]
+    size, numbers = _size_to_count(earlier.values()), list(predictions.numbers.values())
+    for start in range(0, len(numbers), table.setup.pool) if size and not table.setup.is_mixed else ():
+        batches = covering(size, numbers[start : start + table.setup.pool], at_least=1)
+        yield [Probe(batch.samples, Kind.BATCH, "agreement", need=Need.LATER) for batch in batches]
+
+
+def check(predictions: Predictions, others: Iterable[CheckResult]) -> CheckResult:
+    """Over all cases. Below `min_agreement` it fails only if no missing answer could lift it."""
+    minimum, total, others = predictions.minimum, len(predictions.expected), list(others)
+    if not predictions.terms:
+        return _unapplied(_why_none(predictions), minimum)
+    alone = shown = _alone(predictions, only_sure=any(each.safe_size or each.sizes_in_doubt for each in others))
+    agreements, result = (
+        alone.agreements(),
+        CheckResult(Outcome.PASSED, allowed=None if minimum is None else 1 - minimum),
+    )
+    for term, agreement in agreements.items() if minimum is not None else ():
+        assert minimum is not None
+        covered = (alone.answered / total) ** (2 if term.ranks_samples else 1)
+        if _is_below(1 - (1 - agreement.ratio) * covered, minimum):
+            summary = f"Too few predictions are right: {agreement}, below the `min_agreement` of {100 * minimum:g}%"
+            sizes = frozenset([alone.size])
+            return CheckResult(
+                Outcome.FAILED, summary, sizes_wrong=sizes, agreement=_named(agreement), allowed=1 - minimum
+            )
+        if _is_below(agreement.ratio * covered, minimum):
+            result = _unapplied("too few samples were answered alone", minimum)
+    if not agreements:
+        result = _unapplied("no sample was answered alone with a prediction to count", minimum)
+    if size := _size_to_count(others):
+        seen = [row for row in predictions.rows if row.size == size]
+        shown = _tally(predictions, seen, size) if seen else alone
+    left = Gap(f"predictions on {total - shown.answered} of {total} samples", "they were not sent, or not answered")
+    lowest = min(shown.agreements().values(), key=lambda each: each.ratio, default=None)
+    return replace(result, agreement=lowest and _named(lowest), gaps=result.gaps + (left,) * (shown.answered < total))
+
+
+def _size_to_count(results: Iterable[CheckResult]) -> int:
+    """The largest at which a cap would help; 0 if there is none."""
+    return max((size for each in results if each.safe_size for size in each.sizes_wrong), default=0)
+
+
+def _alone(predictions: Predictions, only_sure: bool) -> Tally:
+    rows = [row for row in predictions.rows if row.is_alone and (row.is_sure or not only_sure)]
+    tally, later = _tally(predictions, reversed(rows), min((row.size for row in rows), default=1)), defaultdict(list)
+    for row in rows:
+        later[row.source].append(row)
+    for source, repeats in later.items():
+        for row in repeats[1:]:
+            if tally.differs(source) and not repeats[0].is_sure:
+                tally.add(source, row.marks)
+    return tally
+
+
+def _tally(predictions: Predictions, rows: Iterable[Prediction], size: int) -> Tally:
+    """The last row of each sample counts."""
+    tally, order = Tally(predictions.terms or (), size), {source: at for at, source in enumerate(predictions.sources)}
+    for row in sorted(rows, key=lambda row: order[row.source]):
+        tally.add(row.source, row.marks)
+    return tally
+
+
+def _named(agreement: Agreement) -> Agreement:
+    return replace(agreement, differing=agreement.differing[:NAMED])
+
+
+def _is_below(share: float, minimum: float) -> bool:
+    """19 of 20 is not below 0.95, whatever floating point makes of it."""
+    return round(share, 12) < minimum
+
+
+def _why_none(predictions: Predictions) -> str:
+    if not predictions.sources:
+        return "it needs real `samples`"
+    if predictions.terms is None:
+        return "it needs a `reference` that answers them, or samples with recorded outputs"
+    return "no output has predictions to count on these samples; set `agreement` for one, or give other samples"
+
+
+def _unapplied(why: str, minimum: float | None) -> CheckResult:
+    if minimum is None:
+        return CheckResult(Outcome.NOT_RUN, why)
+    summary = f"`min_agreement` could not be applied: {why}"
+    return CheckResult(Outcome.NOT_RUN, summary, gaps=(Gap("min_agreement", why),), blocks_pass=True)

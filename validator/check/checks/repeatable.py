@@ -1,0 +1,122 @@
+"""`repeatable`: the same request gets the same answer, also while others overlap it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
+from validator.check.checks.intermittent import intermittent
+from validator.check.table import MOST_ROUNDS, Answer, Kind, Need, Probe, Table, rows_of
+from validator.judge.limits import Limits, repeat_limit
+from validator.judge.outputs import Statistic
+from validator.judge.weigh import Grade, Reading, is_fault, weigh, weigh_unconfirmed
+from validator.probe.batches import MOST_INSTANCES, POOL, rotations
+from validator.results.checks import Gap, GapKind, Outcome
+
+_ANSWERS_OF_AN_INSTANCE = 2
+"""One from its general kernels, and one from those that replace them."""
+_LEAST_SHARE = 1 / 4
+"""Of the requests, where chance or a rare fault in batches could also spoil a few."""
+_OVERLAP_ROUNDS = 4
+_OVERLAPS = "overlapping requests"
+
+
+def check(table: Table, earlier: Results) -> Asking[CheckResult]:
+    limits = {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+    serial = yield from _one_at_a_time(table, limits)
+    if serial.has_failed or not table.setup.overlaps:
+        return serial
+    overlapping = yield from _overlapping(table, limits)
+    return (
+        overlapping if overlapping.outcome.gravity > serial.outcome.gravity else replace(serial, gaps=overlapping.gaps)
+    )
+
+
+def is_unstable(result: CheckResult) -> bool:
+    """Even one at a time, so that no answer alone is a yardstick for a batch."""
+    return result.has_failed and bool(result.sizes_wrong)
+
+
+def _one_at_a_time(table: Table, limits: Limits) -> Asking[CheckResult]:
+    setup, first, instances = table.setup, table.of_kind(Kind.ALONE), min(table.setup.instances, MOST_INSTANCES)
+    samples = [each.rows[0].sample for each in first if each.rows[0].sample < setup.pool]
+    # Triton deals requests to idle instances in turn, and a stale reply shows when a request follows another.
+    yield [
+        table.alone(sample, "repeat", turn, Need.SPARE if turn or sample != samples[0] else Need.ALWAYS)
+        for sample in samples[:2]
+        for turn in range(max(2, instances))
+    ]
+    if not setup.is_obvious and any(each.size > setup.base for each in table.answers):  # It may come in bursts.
+        yield [table.alone(sample, "after batches", need=Need.SPARE) for sample in samples[2:]]
+    ran_alone = {each.rows[0].sample for each in first if each.is_sure and not each.looks_off(limits)}
+    repeats = [
+        replace(each, rows=each.rows[:1])
+        for each in table.of_kind(Kind.BATCH)
+        if table.is_alone(each) and each.as_sent.value
+        if (each.is_sure and each.rows[0].sample in ran_alone) or not each.looks_off(limits)
+    ]
+    if not (reading := weigh(rows_of(repeats), limits, table.available)):
+        return not_run("no repeat of a request was seen to run alone")
+    if not reading.grade:
+        return CheckResult(Outcome.PASSED, reading=reading)
+    few = _ANSWERS_OF_AN_INSTANCE * instances
+    if _is_confirmed(reading, repeats, limits) or _samples_that_keep_changing(few, repeats, limits) >= min(
+        2, table.available
+    ):
+        return _unstable(reading, table)
+    for number in range(MOST_ROUNDS if reading.error > reading.limit.fault else 1):
+        yield [table.alone(sample, "repeat", turn) for sample in table.round(number) for turn in range(2)]
+    yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in range(few + POOL) for sample in samples]
+    result = doubt("when a request is sent again", reading, "set `limits.batch`", setup.is_real)
+    return replace(result, intermittent=(yield from intermittent(table, repeats, limits)))
+
+
+def _is_confirmed(reading: Reading, repeats: Sequence[Answer], limits: Limits) -> bool:
+    """Beside clients, lagging statistics now and then pass a merged probe as sure."""
+    wrong = sum(each.is_wrong(limits) for each in repeats)
+    return is_fault(reading) and (wrong >= _LEAST_SHARE * len(repeats) or not any(each.clients for each in repeats))
+
+
+def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Limits) -> int:
+    """They have had more than a few answers, with the first. Only whole rows count, as a tie moves a part far."""
+    whole, variants = (
+        {key: limit for key, limit in limits.items() if key.statistic is Statistic.WHOLE},
+        defaultdict(set),
+    )
+    for row in rows_of(each for each in repeats if each.looks_off(whole)):
+        variants[row.sample].add(row.variant)
+    return sum(len(seen - {0}) >= few for seen in variants.values())
+
+
+def _unstable(reading: Reading, table: Table) -> CheckResult:
+    summary = f"Unstable: when the same request is sent again, {off_by(reading)}"
+    reading = replace(reading, grade=Grade.FAULT)
+    return CheckResult(Outcome.FAILED, summary, reading, sizes_wrong=frozenset([table.setup.base]))
+
+
+def _overlapping(table: Table, limits: Limits) -> Asking[CheckResult]:
+    """At a size that is right one request at a time, so that only the overlap can be to blame."""
+    is_batch_fault = table.setup.is_obvious or any(each.is_wrong(limits) for each in table.of_kind(Kind.BATCH))
+    for size in table.setup.overlaps:
+        batches = [batch.samples for batch in rotations(size, table.round(0))]
+        serial = [each for each in table.of_kind(Kind.BATCH) if each.size == size and each.is_sure]
+        if any(each.looks_off(limits) for each in serial):
+            continue
+        yield [Probe(batches[0], purpose="before overlap")] * (size > 1)
+        probes = [Probe(batches[turn % len(batches)], Kind.OVERLAPPING, "", turn) for turn in range(_OVERLAP_ROUNDS)]
+        yield [replace(probe, need=Need.LATER if is_batch_fault else Need.SPARE) for probe in probes[:2]]
+        answers = [each for each in table.of_kind(Kind.OVERLAPPING) if each.size == size and each.is_sure]
+        if not (reading := weigh(rows_of(answers), limits, table.available)):
+            continue
+        if not reading.grade:
+            return CheckResult(Outcome.PASSED, reading=reading)
+        yield [*probes, *(Probe(batch, Kind.BATCH, "after overlap", turn) for turn in range(2) for batch in batches)]
+        if is_fault(reading) and sum(each.is_wrong(limits) for each in answers) >= _LEAST_SHARE * len(answers):
+            summary = f"Wrong while requests overlap on its {table.setup.instances} instances: {off_by(reading)}"
+            return CheckResult(Outcome.FAILED, summary, reading, details=("One instance may be right: try `count: 1`",))
+        reading = weigh_unconfirmed(rows_of(answers), limits, table.available) or reading
+        if reading.grade:
+            return doubt("while requests overlap", reading, "set `limits.batch`", table.setup.is_real)
+        return CheckResult(Outcome.PASSED, reading=reading)
+    gap = Gap(_OVERLAPS, "a check under a cap can try them", GapKind.OPEN)
+    return not_run("", gap if is_batch_fault else Gap(_OVERLAPS, "ours could not be sent at once and unmerged"))

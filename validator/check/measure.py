@@ -1,0 +1,119 @@
+"""Turn tensors into the rows of the table. Nothing here sends a request."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from validator.check.pool import HELD_BYTES, Entry, Pool
+from validator.check.table import Prediction
+from validator.judge.agreement import Term
+from validator.judge.limits import Limits, is_same_answer
+from validator.judge.outputs import Difference, Key, Labels, Rule, Values, compare
+from validator.judge.weigh import Row
+from validator.tensors import Tensors
+
+_MOST_VARIANTS = 20
+
+
+class Measure:
+    def __init__(self, pool: Pool, rules: Sequence[Rule], reference_rules: Sequence[Rule]) -> None:
+        """`rules` were chosen without the reference."""
+        self._pool, self.rules, self.reference_rules = pool, rules, reference_rules
+        self._itself: dict[int, Difference] = {}
+        self._variants: dict[int, list[Tensors]] = defaultdict(list)
+        """By sample, its distinct answers that looked off."""
+
+    def alone(self, sample: int, request: int) -> list[Row]:
+        """Against itself, which can only show NaN."""
+        entry, base = self._pool.entries[sample], self._pool.layout.smallest
+        self._itself[sample] = compare(self.rules, entry.outputs, entry.outputs)
+        return [Row(sample, request, base, 0, self._itself[sample], _digests(entry.outputs))] * entry.is_yardstick
+
+    def against_alone(self, samples: Sequence[int], rows: Sequence[Tensors], request: int, limits: Limits) -> list[Row]:
+        entries = self._pool.entries
+        if self._pool.layout.lists_entries and samples[1:]:
+            return self._as_one_list(self.rules, samples, rows[0], [entries[each].outputs for each in samples], request)
+        measured: list[Row] = []
+        last: dict[int, tuple[Tensors, Row]] = {}
+        for position, (sample, outputs) in enumerate(zip(samples, rows, strict=True)):
+            if not entries[sample].is_yardstick:
+                continue
+            if sample not in last or not _identical(outputs, last[sample][0]):
+                row = Row(sample, request, len(samples), position, self._moved(sample, outputs, len(samples)))
+                is_off = any(error > limits[key].suspect for key, error in row.difference.errors.items())
+                last[sample] = outputs, self._with_variant(row, outputs) if is_off else row
+            measured.append(last[sample][1].at(position))
+        return measured
+
+    def against_reference(self, samples: Sequence[int], rows: Sequence[Tensors], request: int) -> list[Row]:
+        entries, rules = self._pool.entries, self.reference_rules
+        if self._pool.layout.lists_entries and samples[1:]:
+            return self._as_one_list(rules, samples, rows[0], [entries[each].reference for each in samples], request)
+        measured: list[Row] = []
+        last: dict[int, tuple[Tensors, Row]] = {}
+        for position, (sample, outputs) in enumerate(zip(samples, rows, strict=True)):
+            if not (expected := entries[sample].reference):
+                continue
+            if sample not in last or not _identical(outputs, last[sample][0]):
+                last[sample] = outputs, Row(sample, request, len(samples), position, compare(rules, outputs, expected))
+            if last[sample][1].difference.errors:
+                measured.append(last[sample][1].at(position))
+        return measured
+
+    def predictions(
+        self, terms: Sequence[Term], entries: Sequence[Entry], rows: Sequence[Tensors], is_alone: bool, is_sure: bool
+    ) -> list[Prediction]:
+        """From the last row of each sample."""
+        last = {entry.sample.source: (entry, outputs) for entry, outputs in zip(entries, rows, strict=True)}
+        size = self._pool.layout.smallest if is_alone else len(rows)
+        return [
+            Prediction(source, size, is_alone, is_sure, marks)
+            for source, (entry, outputs) in last.items()
+            if (marks := {term: mark for term in terms if (mark := term.mark(outputs, entry.reference))})
+        ]
+
+    def is_reshaped(self, samples: Sequence[int], rows: Sequence[Tensors]) -> bool:
+        names = [rule.name for rule in self.rules if isinstance(rule, Values | Labels)]
+        alone = (self._pool.entries[sample].outputs for sample in samples)
+        return any(row[name].shape != own[name].shape for row, own in zip(rows, alone, strict=True) for name in names)
+
+    def _moved(self, sample: int, outputs: Tensors, size: int) -> Difference:
+        alone, itself = self._pool.entries[sample].outputs, self._itself[sample]
+        if math.inf not in itself.errors.values():
+            return itself if _identical(outputs, alone) else compare(self.rules, outputs, alone)
+        # NaN is no yardstick. All that a repeat can show is whether it comes again.
+        return compare(self.rules, outputs, outputs) if size == self._pool.layout.smallest else Difference({})
+
+    def _with_variant(self, row: Row, outputs: Tensors) -> Row:
+        """Whether the sample has had this answer before."""
+        kept, errors = self._variants[row.sample], row.difference.errors
+        row, novelty = replace(row, digests=_digests(outputs)), dict[Key, float](errors)
+        for variant, earlier in enumerate(kept, 1):
+            apart = compare(self.rules, outputs, earlier).errors
+            if all(is_same_answer(key, apart[key], error) for key, error in errors.items()):
+                return replace(row, variant=variant)
+            novelty = {key: min(error, apart[key]) for key, error in novelty.items()}
+        held = sum(map(len, self._variants.values())) * self._pool.row_bytes
+        if len(kept) >= _MOST_VARIANTS or held > HELD_BYTES or math.inf in errors.values():
+            return row
+        kept.append({name: values.copy() for name, values in outputs.items()})  # A view would hold its whole reply.
+        return replace(row, variant=len(kept), novelty=novelty)
+
+    def _as_one_list(
+        self, rules: Sequence[Rule], samples: Sequence[int], reply: Tensors, parts: Sequence[Tensors], request: int
+    ) -> list[Row]:
+        """A reply that cannot be divided among its rows has one error, which each of them gets."""
+        difference = compare(rules, reply, self._pool.layout.listed(parts, reply)) if all(parts) else None
+        return [Row(sample, request, len(samples), at, difference) for at, sample in enumerate(samples) if difference]
+
+
+def _identical(one: Tensors, other: Tensors) -> bool:
+    return all(name in other and np.array_equal(values, other[name]) for name, values in one.items())
+
+
+def _digests(outputs: Tensors) -> dict[str, int]:
+    return {name: zlib.crc32(values.tobytes()) for name, values in outputs.items()}

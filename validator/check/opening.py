@@ -1,0 +1,248 @@
+"""Fill the first pool of a case, learning from each refusal what the model accepts."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from validator.check.pool import HELD_BYTES, Pool, ReferenceNotFinite
+from validator.check.prober import Prober
+from validator.check.reference import CaseReference
+from validator.errors import InferenceError, SampleError, Unsafe
+from validator.judge.limits import is_obvious
+from validator.judge.outputs import compare, grains_of
+from validator.judge.recognise import choose_rules, has_nan
+from validator.judge.weigh import WITNESSES
+from validator.probe import shapes
+from validator.probe.batches import POOL
+from validator.probe.constraints import learn, within
+from validator.probe.layout import Layout
+from validator.probe.padding import is_padded, with_padding
+from validator.probe.shapes import ShapeChoice
+from validator.probe.source import supply
+from validator.probe.values import SMALL_INTEGERS
+from validator.settings import ModelSettings
+from validator.tensors import Sample, Shape, is_float, least_bytes
+
+Shapes = Mapping[str, Shape]
+_MOST_REFUSALS = 32
+_LARGEST_GUESS = 1 / 16
+"""Of the limit for one request. A row that is merely a guess must leave room for a batch and a pool."""
+
+
+@dataclass(frozen=True)
+class Case:
+    choice: ShapeChoice
+    variation: str = ""
+    """How its values differ from the usual, in words."""
+    is_padded: bool = True
+    any_token: bool = False
+    varied: str = ""
+    """The input that does not get its usual value."""
+    is_mixed: bool = False
+    """Its samples have several shapes: their own, or these `lengths`."""
+    lengths: tuple[int, ...] = ()
+    is_unlikely: bool = False
+    """It gets few batch sizes, and the model need not take it."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    pool: Pool
+    shapes: Shapes
+    seed: int
+    is_obvious: bool
+    dislikes_negatives: bool
+    """Some inputs with negative values gave NaN and some did not, and no reference says that they should."""
+
+
+class Opener:
+    def __init__(
+        self, prober: Prober, layout: Layout, reference: CaseReference, settings: ModelSettings, seed: int
+    ) -> None:
+        self._prober, self._reference, self.settings, self.seed = prober, reference, settings, seed
+        self.options, own = prober.options, {spec.name: spec.shape for spec in layout.inputs}
+        # A reference may know more of a shape. That makes one more case, and takes none away.
+        known = reference.adapter.informed_layout().inputs if reference.adapter else layout.inputs
+        layout = replace(layout, inputs=tuple(replace(spec, shape=own[spec.name]) for spec in known))
+        self.constraints, self.layout = within(self.options.profile, layout)
+        self.declared = self.constraints.bounds
+        """The ranges in the config, as against those that refusals reveal."""
+        guess = shapes.guessed_choices(known, ())[0].resolve(known, self.constraints)
+        self.reference_shapes = {spec.name: guess[spec.name] for spec in known if spec.shape != own[spec.name]}
+        self._tried: list[object] = []
+        self.generated: list[Shapes] = []
+        self.guessed: list[Shapes] = []
+        self.padded: list[Shapes] = []
+        """The shapes that ran: with generated values; of those, the ones not from the user; and those with padding."""
+        self.padding_gave_nan = False
+
+    def label(self, case: Case) -> str:
+        """Empty for the only case of a model with fixed shapes."""
+        shape = shapes.describe(self.layout.inputs, case.choice.resolve(self.layout.inputs, self.constraints))
+        return " and ".join(filter(None, ["" if case.is_mixed else shape, case.variation]))
+
+    def is_new(self, case: Case) -> bool:
+        return self._identity(case) not in self._tried
+
+    def _identity(self, case: Case) -> object:
+        choice = case.choice
+        return choice.resolve(self.layout.inputs, self.constraints), case.variation, [*map(id, choice.samples)]
+
+    def learn(self, refusal: str) -> bool:
+        learned = learn(self.constraints, refusal, self.layout)
+        self.constraints = learned or self.constraints
+        return learned is not None
+
+    def open(self, case: Case) -> Opened | None:
+        """None if it comes down to a case that has been tried."""
+        dislikes_negatives, is_generated = False, not case.choice.samples
+        for _ in range(_MOST_REFUSALS):
+            resolved = case.choice.resolve(self.layout.inputs, self.constraints)
+            if not self.is_new(case):
+                return None
+            self._tried.append(self._identity(case))
+            seed = zlib.crc32(repr((self.seed, sorted(resolved.items()), case.variation)).encode())
+            samples = self._samples(case, resolved, seed)
+            pool = Pool(self._prober, self._layout_for(case.choice, resolved), self._reference, samples, self.settings)
+            pool.refusals = [] if case.is_mixed and not is_generated else None
+            has_floats = any(is_float(spec.dtype) for spec in self.layout.inputs)
+            may_be_sign, was_obvious = is_generated and has_floats and not self.constraints.non_negative, False
+            try:
+                was_obvious = self._fill(pool, case)
+            except ReferenceNotFinite:
+                if is_generated and not may_be_sign and is_padded(next(self._samples(case, resolved, seed)).inputs):
+                    self.constraints, self.padding_gave_nan = replace(self.constraints, without_padding=True), True
+                elif may_be_sign:
+                    self.constraints = replace(self.constraints, non_negative=True)
+                else:
+                    raise
+            except InferenceError as error:
+                if not self.learn(str(error)):
+                    raise
+            else:
+                # A logarithm or a root gives NaN for negative inputs through no fault of the engine.
+                broken = [not each.reference and has_nan(each.outputs, self.settings) for each in pool.entries]
+                if may_be_sign and (any(broken) or pool.not_finite):
+                    self.constraints = replace(self.constraints, non_negative=True)
+                    dislikes_negatives = any(broken) and not all(broken)
+                elif not _finds_uneven_outputs(pool, case):
+                    self._note(case, resolved, pool)
+                    return Opened(pool, resolved, seed, was_obvious, dislikes_negatives)
+            self._tried.pop()
+        raise InferenceError("the model refused every shape that its own messages suggested; set `shapes`")
+
+    def send_once(self, choice: ShapeChoice) -> None:
+        if self._prober.clients and any(spec.is_ragged for spec in self.layout.inputs):
+            raise Unsafe("a refusal would fail the clients' requests that it was merged with")
+        layout = self._layout_for(choice, choice.pinned)
+        self._prober.send(
+            layout, [next(self._samples(Case(choice), choice.pinned, self.seed)).inputs] * layout.smallest
+        )
+
+    def _fill(self, pool: Pool, case: Case) -> bool:
+        """Returns whether a few samples were enough."""
+        pool.grow_to(WITNESSES)
+        if not pool.entries:
+            raise InferenceError((pool.refusals or ["no sample could be made"])[0])
+        if self._prober.is_in_a_hurry and pool.layout.declared and not case.is_mixed and _is_obviously_wrong(pool):
+            self._prober.hurry()
+            return True
+        pool.grow_to(min(POOL, HELD_BYTES // pool.row_bytes))
+        return False
+
+    def _note(self, case: Case, resolved: Shapes, pool: Pool) -> None:
+        pool.refusals = pool.refusals or []
+        if case.choice.samples or case.variation:
+            return
+        self.generated.append(resolved)
+        self.guessed += [resolved] * (not case.choice.from_user)
+        self.padded += [resolved] * any(is_padded(entry.sample.inputs) for entry in pool.entries)
+
+    def _samples(self, case: Case, resolved: Shapes, seed: int) -> Iterator[Sample]:
+        layout, choice, constraints = self.layout, case.choice, self.constraints
+        if case.is_mixed:
+            if choice.samples:
+                parts = [shapes.sample_choices(layout.inputs, [sample])[0][0] for sample in choice.samples]
+            else:
+                parts = list(map(ShapeChoice, case.lengths))
+            cases = [replace(case, choice=part, is_mixed=False) for part in parts]
+            supplies = [
+                self._samples(each, each.choice.resolve(layout.inputs, constraints), seed + at)
+                for at, each in enumerate(cases)
+            ]
+            return map(next, supplies if choice.samples else itertools.cycle(supplies))
+        if not case.any_token:
+            constraints = replace(
+                constraints, index_limit=min(SMALL_INTEGERS, constraints.index_limit or SMALL_INTEGERS)
+            )
+        samples = supply(
+            layout.inputs, resolved, choice.samples, replace(constraints, varied=case.varied), self.settings, seed
+        )
+        if choice.samples:
+            return (replace(each, expected=layout.specified([each.expected], [each.inputs])[0]) for each in samples)
+        # A part of a toy length can be less than one frame of audio.
+        is_toy = all(math.prod(shape) < shapes.SECOND_OF_AUDIO for shape in resolved.values())
+        is_toy_audio = is_toy and shapes.takes_audio(layout.inputs, [*self.guessed, resolved])
+        # Uneven outputs are judged more loosely, and full inputs may give even ones.
+        is_loose = layout.learned.uneven and self.padded
+        if is_toy_audio or is_loose or constraints.without_padding or not case.is_padded:
+            return samples
+        return with_padding(samples, layout.inputs, self.settings)
+
+    def _layout_for(self, choice: ShapeChoice, resolved: Shapes) -> Layout:
+        layout, smallest, max_bytes = self.layout, self.constraints.smallest_batch, self._prober.max_bytes
+        if layout.declared and smallest > layout.largest:
+            raise InferenceError(f"the engine takes no batch below {smallest}, but max_batch_size is {layout.largest}")
+        for (name, axis), (low, high) in self.declared.items():
+            if name in resolved and not low <= resolved[name][axis] <= high:
+                raise SampleError(
+                    f"{name} {list(resolved[name])} is outside the config's `trt_profile_*_shapes`; give shapes within"
+                )
+        request = sum(math.prod(resolved[spec.name]) * spec.dtype.itemsize for spec in layout.inputs)
+        if (size := smallest * max(request, least_bytes(layout.outputs))) > max_bytes:
+            raise SampleError(f"Its smallest request or reply has {size:,} bytes, {over_limit(max_bytes)}")
+        if (
+            self.generated
+            and not choice.from_user
+            and shapes.is_enormous(resolved)
+            and size > _LARGEST_GUESS * max_bytes
+        ):
+            raise SampleError(f"one row has {size:,} bytes; set `shapes` to check it")
+        return replace(layout, smallest=smallest, largest=max(smallest, layout.largest))
+
+
+def over_limit(max_bytes: int) -> str:
+    return f"over the limit of {max_bytes:,} bytes a request (`max_request_bytes`, or a twelfth of the memory limit)"
+
+
+def _finds_uneven_outputs(pool: Pool, case: Case) -> bool:
+    """Then the pool must be filled again, since a part of them may have been taken for padding."""
+    if case.is_mixed or not any(is_padded(entry.sample.inputs) for entry in pool.entries):
+        return False
+    known, seen = pool.layout.learned.uneven, [{**entry.outputs, **entry.reference} for entry in pool.entries]
+    new = {name for name in seen[0] if len({outputs[name].shape for outputs in seen}) > 1} - known
+    known.update(new)
+    return bool(new)
+
+
+def _is_obviously_wrong(pool: Pool) -> bool:
+    """In a full batch, which no client can join, every sample has an error that no rounding explains."""
+    if len(pool.entries) < WITNESSES or pool.largest == pool.layout.smallest:
+        return False
+    entries, spoiled = [pool.entries[row % WITNESSES] for row in range(pool.largest)], set()
+    try:
+        response = pool.prober.send(pool.layout, [entry.sample.inputs for entry in entries])
+    except InferenceError:
+        return False
+    expected = [entry.outputs if entry.is_yardstick else {**entry.outputs, **entry.reference} for entry in pool.entries]
+    rules = choose_rules(expected, [{}] * len(expected), pool.settings)
+    for row, outputs in enumerate(response.rows[: 2 * WITNESSES]):
+        errors = compare(rules, outputs, expected[row % WITNESSES]).errors
+        if any(is_obvious(key, errors[key], grain, pool.settings) for key, grain in grains_of(rules).items()):
+            spoiled.add(row % WITNESSES)
+    if spoiled:
+        pool.prober.blame(response)
+        pool.prober.has_seen_wrong_batch = True
+    return len(spoiled) == min(WITNESSES, pool.largest)

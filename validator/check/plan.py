@@ -1,0 +1,151 @@
+"""The cases to try: a union, so that whatever the user or a reference adds takes none away."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from validator.check.opening import Case, Opener
+from validator.errors import InferenceError, SampleError, Unsafe
+from validator.probe import shapes
+from validator.probe.constraints import is_outside_profiles
+from validator.probe.padding import are_padded_alike
+from validator.probe.profiles import further_ranges
+from validator.probe.shapes import ShapeChoice
+from validator.probe.source import in_probing_order
+from validator.probe.values import SMALL_INTEGERS, can_vary
+from validator.results.checks import Gap
+from validator.runners.wire import digest
+from validator.samples import read_samples
+from validator.tensors import VARIABLE, Sample, Shape
+
+_MOST_REAL_SAMPLES = 64
+_SLOW_SECONDS = 0.25
+"""After such a wait for one row, a row four times as long could hold up clients."""
+_UNEQUAL_LENGTHS = (37, 16, 64, 24)
+
+
+class Plan:
+    def __init__(self, opener: Opener, warmup: Sequence[Mapping[str, Shape]], may_try: Callable[[str], bool]) -> None:
+        """`may_try` says whether there is time for an unlikely case."""
+        self._opener, self._warmup, self._may_try = opener, warmup, may_try
+        self._layout, self._settings, self._inputs = opener.layout, opener.settings, opener.layout.inputs
+        self.gaps: list[Gap] = []
+        self.samples = self._read_samples() if self._settings.samples else []
+
+    def cases(self) -> Iterator[Case]:
+        """The likeliest first. Later ones build on what the earlier ones have shown the engine to take."""
+        settings, options = self._settings, self._opener.options
+        choices, total = shapes.sample_choices(self._inputs, self.samples) if self.samples else ([], 0)
+        yield from map(Case, choices)
+        if settings.generated_inputs:
+            if any(spec.name in settings.shapes for spec in self._inputs):
+                yield from map(Case, shapes.configured_choices(self._inputs, settings.shapes))
+            if not options.only_given:
+                yield from self._generated()
+        elif not choices:
+            raise SampleError("`generated_inputs` is false, and there are no `samples`; give some")
+        elif self._has_length_profiles:
+            self.gaps.append(Gap("profiles beyond the given shapes", "`generated_inputs` is false"))
+        if len(choices) < total:
+            what = f"{total - len(choices)} of {total} sample shapes"
+            self.gaps.append(Gap(what, "they were only sent alone; pad the samples to fewer shapes"))
+            chosen = {id(sample) for choice in choices for sample in choice.samples}
+            others = tuple(sample for sample in self.samples if id(sample) not in chosen)
+            yield Case(replace(choices[0], samples=others), "samples of other shapes", is_mixed=True)
+        if choices and not self._opener.padded and all(are_padded_alike(choice.samples) for choice in choices):
+            self.gaps.append(Gap("mixed padding", "add samples of one shape but other lengths"))
+
+    def _read_samples(self) -> list[Sample]:
+        rng, layout = np.random.default_rng(self._opener.seed), self._layout
+        read = read_samples(
+            self._settings.samples, layout.inputs, layout.outputs, self._settings, rng, _MOST_REAL_SAMPLES
+        )
+        # A log of real requests is full of repeats, and rows that are alike hide a mix-up.
+        return in_probing_order([*{digest(sample.inputs): sample for sample in read}.values()], rng)
+
+    def _generated(self) -> Iterator[Case]:
+        opener, inputs = self._opener, self._inputs
+        if opener.reference_shapes:
+            yield Case(replace(shapes.guessed_choices(inputs, ())[0], pinned=opener.reference_shapes))
+        yield from map(Case, shapes.guessed_choices(inputs, self._warmup))
+        if shapes.takes_audio(inputs, opener.guessed):
+            yield Case(ShapeChoice(shapes.SECOND_OF_AUDIO))
+        for length in shapes.LAST_RESORT_LENGTHS:
+            if not opener.guessed:
+                yield Case(ShapeChoice(length))
+        if not opener.generated:
+            return
+        usual = ShapeChoice(0, (opener.guessed or opener.generated)[0])
+        # Limits follow the answers' size and spread. Padding can raise both, and so can tokens of a large vocabulary.
+        if opener.padded:
+            yield Case(
+                ShapeChoice(0, opener.padded[-1] if not opener.guessed else usual.pinned), "no padding", is_padded=False
+            )
+        if any((spec.index_limit or 0) > SMALL_INTEGERS for spec in inputs):
+            yield Case(usual, "any token", any_token=True)
+        yield from self._profile_end()
+        if any(spec.is_ragged for spec in inputs):
+            yield Case(usual, "unequal lengths", is_padded=False, is_mixed=True, lengths=_UNEQUAL_LENGTHS)
+        unlikely = [Case(choice, is_unlikely=True) for choice in shapes.one_axis_at_a_time(inputs, opener.constraints)]
+        varied = (spec.name for spec in inputs if can_vary(spec, inputs, usual.pinned, self._settings))
+        unlikely += (Case(usual, f"other values of {name}", varied=name, is_unlikely=True) for name in varied)
+        yield from (case for case in unlikely if self._may_try(opener.label(case)))
+        if opener.options.is_plan and self._has_lengths and not opener.declared and self._may_try("the longest inputs"):
+            yield from self._further_lengths()
+
+    @property
+    def _has_lengths(self) -> bool:
+        return any(VARIABLE in spec.shape for spec in self._inputs)
+
+    @property
+    def _has_length_profiles(self) -> bool:
+        return self._layout.profiles > 1 and self._has_lengths
+
+    def _profile_end(self) -> Iterator[Case]:
+        if ends := shapes.longest_range(self._opener.constraints):
+            yield self._at_end(ShapeChoice(ends[1]))
+
+    def _at_end(self, choice: ShapeChoice) -> Case:
+        return Case(choice, is_unlikely=shapes.is_enormous(choice.resolve(self._inputs, self._opener.constraints)))
+
+    def _further_lengths(self) -> Iterator[Case]:
+        """No call reports a profile. Only a refusal does, and it names the first alone."""
+        opener, listed, found, longest = self._opener, self._layout.profiles, 1, 0
+        for length in shapes.long_lengths(self._inputs):
+            if opener.constraints.bounds:
+                break
+            started, refusal = time.monotonic(), self._refusal_at(length)
+            if refusal is not None and is_outside_profiles(refusal):
+                opener.learn(refusal)
+            longest = length if refusal == "" else longest
+            if refusal != "" or time.monotonic() - started > _SLOW_SECONDS:
+                break
+        if ends := shapes.longest_range(opener.constraints):
+            yield from self._profile_end()
+            for further in further_ranges(*ends, listed, self._admits):
+                found += 1
+                yield from (
+                    self._at_end(shapes.beyond_profile(self._inputs, opener.constraints, each)) for each in further
+                )
+        else:
+            yield from [Case(ShapeChoice(longest), is_unlikely=True)] * bool(longest)
+            self.gaps.append(Gap("the longest inputs", "no refusal showed where its profile ends; set `shapes`"))
+        if found < listed:
+            what = f"{listed - found} of {listed} profiles"
+            self.gaps.append(Gap(what, "they may not have been reached; set `shapes` within each"))
+
+    def _admits(self, length: int) -> bool:
+        refusal = self._refusal_at(length)
+        return refusal is not None and not is_outside_profiles(refusal)
+
+    def _refusal_at(self, length: int) -> str | None:
+        """Empty if one request of this length is answered, and None if none can be sent."""
+        try:
+            self._opener.send_once(shapes.beyond_profile(self._inputs, self._opener.constraints, length))
+        except (Unsafe, SampleError):
+            return None
+        except InferenceError as error:
+            return str(error)
+        return ""

@@ -1,0 +1,248 @@
+"""What the probes of one case showed. It only ever grows, and it holds errors, never tensors."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from functools import cached_property
+
+from validator.judge.agreement import Mark, Term
+from validator.judge.limits import Limits
+from validator.judge.outputs import Grain, Key
+from validator.judge.weigh import Row, level
+from validator.probe.layout import Layout
+from validator.results import Evidence
+from validator.runners.base import AsSent
+from validator.settings import ModelSettings
+
+MOST_ROUNDS = 4
+"""Of fresh samples."""
+
+
+class Kind(Enum):
+    ALONE = auto()
+    """Each sample by itself, and on the reference. Any other probe does this first for a sample that is new."""
+    BATCH = auto()
+    """One request, again until it can be said to have run as sent."""
+    BARE = auto()
+    """One request, which the batcher is free to join to clients'."""
+    TOGETHER = auto()
+    """Several requests at once, for the batcher to merge."""
+    OVERLAPPING = auto()
+    """Several requests at once, for several instances to run."""
+    NUDGED = auto()
+    """A sample alone, with each float moved by one step of rounding."""
+    ROUNDED = auto()
+    """A sample on the reference, under simulated rounding."""
+    ON_REFERENCE = auto()
+    """One request to the reference."""
+
+
+class Need(IntEnum):
+    ALWAYS = 0
+    SPARE = 1
+    """Not if it could put a client's request into a batch that looks wrong."""
+    LATER = 2
+    """Nor while a cap is waiting."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    samples: tuple[int, ...]
+    """The sample in each row."""
+    kind: Kind = Kind.BATCH
+    purpose: str = ""
+    turn: int = 0
+    """Equal probes are sent once, so a repeat needs another purpose or turn."""
+    need: Need = field(default=Need.ALWAYS, compare=False)
+    patience: int = field(default=1, compare=False)
+    """How many tries may fail to run as intended."""
+
+    @property
+    def size(self) -> int:
+        return len(self.samples)
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """One request, and the errors of its rows. A row with nothing to be compared with is left out."""
+
+    probe: Probe
+    rows: Sequence[Row]
+    as_sent: AsSent = AsSent.SURE
+    clients: int = 0
+    """The largest batch that clients were seen to make by themselves."""
+    may_be_padded: bool = False
+    """An output has another shape, and a client's longer row in the same batch could be why."""
+
+    @property
+    def size(self) -> int:
+        return self.probe.size
+
+    @property
+    def is_sure(self) -> bool:
+        return self.as_sent is AsSent.SURE
+
+    def is_wrong(self, limits: Limits) -> bool:
+        return any(key in limits and error > limits[key].fault for key, error in self._levels.items())
+
+    def looks_off(self, limits: Limits) -> bool:
+        return any(key in limits and error > limits[key].suspect for key, error in self._worst.items())
+
+    @cached_property
+    def _worst(self) -> dict[Key, float]:
+        keys = {key for row in self.rows for key in row.difference.errors}
+        return {key: max(row.difference.errors.get(key, 0) for row in self.rows) for key in keys}
+
+    @cached_property
+    def _levels(self) -> dict[Key, float]:
+        return {key: level(self.rows, key) or 0.0 for key in self._worst}
+
+
+class Cause(Enum):
+    PROFILE = auto()
+    """No client can send this size either."""
+    LOAD = auto()
+    MERGED = auto()
+    ERROR = auto()
+
+
+@dataclass(frozen=True)
+class Refusal:
+    probe: Probe
+    cause: Cause
+    why: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of a case before its first batch."""
+
+    layout: Layout
+    settings: ModelSettings
+    grains: Mapping[Key, Grain]
+    """Of every statistic of every output that is judged."""
+    pool: int
+    """How many samples there are to start with, and in each later round."""
+    largest: int
+    """The largest batch within the memory limit."""
+    sweep: Sequence[Probe] = ()
+    is_thorough: bool = True
+    """Otherwise the sweep has only the smallest and the largest batch."""
+    required: Sequence[int] = ()
+    """Sizes that were wrong once."""
+    instances: int = 1
+    merge_size: int = 0
+    """The rows to send as separate requests. 0 if no merge is to be tried."""
+    overlaps: Sequence[int] = ()
+    """The sizes at which requests can overlap, best first."""
+    is_obvious: bool = False
+    """A full batch was plainly wrong for every sample, so more samples would only cost time."""
+    real_samples: int = 0
+    """How many of the samples are the user's. They come first."""
+    is_mixed: bool = False
+    """The samples have several shapes, so no request can hold two of them."""
+    has_pictures: bool = False
+    floats: Collection[str] = ()
+    """The outputs of a float type that are not lists."""
+    lists_vary: bool = False
+    """An output's length follows the sample's values."""
+    outputs_vary: bool = True
+
+    @property
+    def is_real(self) -> bool:
+        return self.real_samples > 0
+
+    @property
+    def base(self) -> int:
+        """The smallest batch that the engine takes, which stands for "alone"."""
+        return self.layout.smallest
+
+
+@dataclass
+class Table:
+    """Each row is measured against its sample alone. Nothing here comes from a reference."""
+
+    setup: Setup
+    available: int
+    """How many samples can be had at most."""
+    answers: list[Answer] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    asked: set[Probe] = field(default_factory=set)
+    skipped: set[Probe] = field(default_factory=set)
+    """Those of the asked that were not needed enough to be sent."""
+
+    def of_kind(self, *kinds: Kind) -> list[Answer]:
+        return [answer for answer in self.answers if answer.probe.kind in kinds and answer.rows]
+
+    def refused(self, *causes: Cause) -> dict[int, Refusal]:
+        """By batch size."""
+        batches = (each for each in self.refusals if each.probe.kind is Kind.BATCH)
+        return {each.probe.size: each for each in batches if each.cause in causes}
+
+    @property
+    def has_crashed(self) -> bool:
+        """More than once, on requests that were sent together."""
+        return sum(each.probe.kind is Kind.TOGETHER and each.cause is Cause.ERROR for each in self.refusals) > 1
+
+    def is_alone(self, answer: Answer) -> bool:
+        return answer.probe.samples == answer.probe.samples[:1] * self.setup.base
+
+    def alone(self, sample: int, purpose: str, turn: int = 0, need: Need = Need.ALWAYS) -> Probe:
+        """A sample by itself once more."""
+        return Probe((sample,) * self.setup.base, Kind.BATCH, purpose, turn, need)
+
+    def round(self, number: int) -> tuple[int, ...]:
+        """Its samples. Where they run out, the last ones serve again."""
+        end = min(self.available, (number + 1) * self.setup.pool)
+        return tuple(range(max(0, end - self.setup.pool), end))
+
+
+@dataclass
+class Comparison:
+    """The reference's columns of the table."""
+
+    grains: Mapping[Key, Grain] = field(default_factory=dict)
+    is_onnx_runtime: bool = False
+    can_simulate: bool = False
+    samples: set[int] = field(default_factory=set)
+    """Those that the reference answered."""
+    answers: list[Answer] = field(default_factory=list)
+    """The engine's, measured against the reference."""
+    own: list[Answer] = field(default_factory=list)
+    """The reference's to other requests, measured against its own answers alone."""
+
+    def of_kind(self, kind: Kind) -> list[Answer]:
+        return [answer for answer in (*self.answers, *self.own) if answer.probe.kind is kind and answer.rows]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What one row of an answer predicts for one of the user's samples, beside what the reference does."""
+
+    source: str
+    size: int
+    is_alone: bool
+    is_sure: bool
+    marks: Mapping[Term, Mark]
+
+
+@dataclass
+class Predictions:
+    """Over all the cases of a model, since its samples can have many shapes."""
+
+    minimum: float | None = None
+    terms: Sequence[Term] | None = None
+    """None until a sample has a right answer."""
+    sources: list[str] = field(default_factory=list)
+    """Of all the user's samples."""
+    expected: set[str] = field(default_factory=set)
+    """Those that may have a right answer."""
+    numbers: dict[str, int] = field(default_factory=dict)
+    """Of the samples of the present case."""
+    rows: list[Prediction] = field(default_factory=list)
+    shown: dict[str, Evidence] = field(default_factory=dict)
+    """The first few that differ alone."""
+
+
+def rows_of(answers: Iterable[Answer]) -> list[Row]:
+    return [row for answer in answers for row in answer.rows]
