@@ -1,22 +1,31 @@
 """format-1/ is what the first release wrote beside a real Triton, with its repository renamed to /models.
 
 `before/` holds the configs as they were, with the two faulty stand-in engines, and `models/` as quarantined.
+`worded/` has states and a report from when some facts about a result were kept only as words.
 """
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.quarantine.rig import CACHE, HEALTHY, LOAD_ALL, command, served, tree
 from validator.demo.toy_model import write_model
+from validator.errors import Refused
+from validator.quarantine.rules.policy import is_proof
+from validator.quarantine.rules.proof import require_proof
 from validator.quarantine.state import codec
 from validator.quarantine.state.status import ON_TRIAL
 from validator.results import Verdict
+from validator.results.checks import GapKind
+from validator.results.codec import result_from_json
 
 FIXTURE = Path(__file__).parent / "format-1"
 STORED = (FIXTURE / "state/state.json").read_bytes()
+MERGED, UNPROVEN, REPORT = ((FIXTURE / f"worded/{name}.json").read_bytes() for name in ("merged", "unproven", "report"))
+REPORTED = {each["name"]: result_from_json(each) for each in json.loads(REPORT)["models"]}
 
 
 @pytest.fixture
@@ -35,6 +44,10 @@ def before(repository, state):
 
 
 def holds(whole, part):
+    if isinstance(part, dict) and "verdict" in part:  # Its reason is rendered anew, from the same words.
+        return whole["summary"].split("; ")[0] == part["reason"].split("; ")[0] and holds(
+            [whole.get(key) for key in part if key != "reason"], [part[key] for key in part if key != "reason"]
+        )
     if isinstance(part, dict):
         return all(key in whole and holds(whole[key], value) for key, value in part.items())
     if isinstance(part, list):
@@ -42,8 +55,62 @@ def holds(whole, part):
     return whole == part
 
 
-def test_every_stored_value_is_written_back():
-    assert holds(json.loads(codec.encode(codec.decode(STORED))), json.loads(STORED))
+@pytest.mark.parametrize("stored", [STORED, MERGED, UNPROVEN], ids=["first", "merged", "unproven"])
+def test_every_stored_value_is_written_back(stored):
+    state = codec.decode(stored)
+    assert holds(json.loads(codec.encode(state)), json.loads(stored))
+    assert codec.decode(codec.encode(state)) == state
+
+
+@pytest.mark.parametrize(
+    ("what", "kind"),
+    [
+        ("batches of 5 to 8", GapKind.BATCHES),
+        ("batches of 8 of x [512]", GapKind.BATCHES),
+        ("all batch sizes", GapKind.BATCHES),
+        ("merged requests of x [512]", GapKind.MERGES),
+        ("x [512]", GapKind.OTHER),
+        ("x [512] against the reference", GapKind.OTHER),
+        ("1 of 2 profiles", GapKind.OTHER),
+        ("3 batch sizes from 5 to 7", GapKind.OTHER),
+    ],
+)
+def test_the_other_phrases_for_a_gap(what, kind):
+    result = result_from_json({**json.loads(REPORT)["models"][0], "unchecked": [what]})
+    assert [(gap.what, gap.kind) for gap in result.gaps] == [(what, kind)]
+
+
+def test_words_become_typed_gaps_and_only_unsent_batches_lower_the_proof():
+    assert {name: [gap.kind for gap in result.gaps] for name, result in REPORTED.items()} == {
+        "whole": [],
+        "unmerged": [GapKind.MERGES, GapKind.REFERENCE],
+        "unswept": [GapKind.OTHER, GapKind.REFERENCE],
+        "too_large": [GapKind.BATCHES, GapKind.REFERENCE],
+    }
+    (record,) = codec.decode(UNPROVEN).quarantines
+    short = {name: replace(result, sizes_confirmed=(1, 2, 4)) for name, result in REPORTED.items()}
+    assert [name for name, result in short.items() if is_proof(record, result, ())] == ["too_large"]
+
+
+@pytest.mark.parametrize("is_reworded", [False, True], ids=["as found", "said only by its quarantine"])
+def test_a_stored_fault_in_merged_requests_still_needs_a_merge_to_be_released(is_reworded):
+    document = json.loads(MERGED)
+    if is_reworded:
+        document["findings"][0]["result"]["reason"] = "batch 2 is off by 100%"
+    state = codec.decode(codec.encode(codec.decode(json.dumps(document).encode())))
+    (record,), faults = state.quarantines, [finding.result for finding in state.findings]
+    whole, unmerged = REPORTED["whole"], REPORTED["unmerged"]
+    assert [is_proof(record, result, faults) for result in (whole, unmerged)] == [True, False]
+    require_proof(record, faults, {"1": whole.engine_sha256}, 8, [whole])
+    with pytest.raises(Refused, match="the report merged none"):
+        require_proof(record, faults, {"1": unmerged.engine_sha256}, 8, [unmerged])
+
+
+def test_a_stored_doubt_about_the_cap_is_said_once_and_ends_with_its_flag():
+    (finding,) = codec.decode(UNPROVEN).findings
+    result = finding.result
+    assert (result.unproven, result.needs_merge) == (True, False)
+    assert [each.reason.count("a cap is unproven") for each in (result, replace(result, unproven=False))] == [1, 0]
 
 
 def test_a_trial_is_stored_as_its_sentence():

@@ -13,6 +13,7 @@ from validator.quarantine.rules.proof import require_proof
 from validator.quarantine.rules.published import published
 from validator.quarantine.state.record import Applied, Desired, Finding, Key, Measure, Quarantine, Status
 from validator.results import ReferenceInfo, Verdict
+from validator.results.checks import GapKind
 from validator.settings import ModelSettings
 
 CAP, KEY = Measure("cap", 1), Key("m", "/models", "")
@@ -94,23 +95,10 @@ def test_an_engine_that_was_wrong_against_its_reference_needs_one_to_be_released
         require_proof(CAPPED, faults, {"1": "new"}, 8, [replace(healthy(limit=8), reference=reference)])
 
 
-@pytest.mark.parametrize(
-    ("gap", "excuses"),
-    [
-        ("batches of 5 to 8", True),
-        ("batches of 8 of x [512]", True),
-        ("batches above 4", True),
-        ("x [512]", False),
-        ("x [512] against the reference", False),
-        ("1 of 2 profiles", False),
-        ("3 batch sizes from 5 to 7", False),
-        ("merged requests", False),
-        ("the reference", False),
-    ],
-)
-def test_only_batches_that_could_not_be_sent_lower_the_proof_for_a_release(gap, excuses):
-    short_of_its_limit = replace(healthy(limit=8), sizes_confirmed=(1, 2, 4), unchecked=(gap,))
-    assert policy.is_proof(CAPPED, short_of_its_limit, ()) == excuses
+@pytest.mark.parametrize("kind", GapKind)
+def test_only_batches_that_could_not_be_sent_lower_the_proof_for_a_release(kind):
+    short_of_its_limit = replace(healthy(limit=8), sizes_confirmed=(1, 2, 4)).leaving("batches above 4", kind=kind)
+    assert policy.is_proof(CAPPED, short_of_its_limit, ()) == (kind is GapKind.BATCHES)
 
 
 @pytest.mark.parametrize(("settings", "excuses"), [({}, False), ({"max_request_bytes": 4 * 256}, True)])
@@ -122,12 +110,11 @@ def test_the_gaps_that_a_check_reports_are_told_apart(settings, excuses):
 
 
 def test_a_fault_in_merged_requests_is_not_cleared_by_a_check_that_merged_none():
-    merged_fault = CAPPED.with_desired(reason="version 1 is batch_divergent: merged with other requests it is off")
-    never_merged = replace(healthy(limit=8), unchecked=("merged requests",))
-    assert not policy.is_proof(merged_fault, never_merged, ())
-    assert policy.is_proof(merged_fault, healthy(limit=8), ())
-    assert policy.is_proof(CAPPED, never_merged, ())
-    faults = [replace(OLD, reason=merged_fault.desired.reason)]
-    require_proof(merged_fault, faults, {"1": "new"}, 8, [healthy(limit=8)])
+    faults = [replace(OLD, needs_merge=True)]
+    never_merged = healthy(limit=8).leaving("merged requests", kind=GapKind.MERGES)
+    assert not policy.is_proof(CAPPED, never_merged, faults)
+    assert policy.is_proof(CAPPED, healthy(limit=8), faults)
+    assert policy.is_proof(CAPPED, never_merged, [OLD])
+    require_proof(CAPPED, faults, {"1": "new"}, 8, [healthy(limit=8)])
     with pytest.raises(Refused, match="the report merged none"):
-        require_proof(merged_fault, faults, {"1": "new"}, 8, [never_merged])
+        require_proof(CAPPED, faults, {"1": "new"}, 8, [never_merged])

@@ -5,6 +5,7 @@ from typing import Any
 
 from validator.results.checks import GapKind
 
+_ONLY_MERGED = "merged with other requests"
 _NOW_FLAGS = (
     "; too few single rows ran alone beside the clients, so it may be wrong at every size",
     "; its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven",
@@ -28,4 +29,9 @@ def typed_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         )
 
     gaps = [{"what": what, "why": "", "kind": kind(str(what))} for what in fields.get("unchecked", ())]
-    return {"summary": summary, "gaps": gaps, "needs_merge": "merged with other requests" in reason}
+    return {"summary": summary, "gaps": gaps, "needs_merge": bool(fields.get("needs_merge")) or _ONLY_MERGED in reason}
+
+
+def under_quarantine(fields: Mapping[str, Any], why: str) -> Mapping[str, Any]:
+    """A later check could replace a result's words, and then only its quarantine's said that a merge was needed."""
+    return {**fields, "needs_merge": True} if "summary" not in fields and _ONLY_MERGED in why else fields

@@ -12,6 +12,7 @@ from validator.quarantine.state.record import FORMAT, Applied, Desired, Key, Qua
 from validator.quarantine.state.status import ON_TRIAL
 from validator.results import ModelResult
 from validator.results.codec import result_from_json, result_json
+from validator.results.format_1 import under_quarantine
 
 _hints = functools.cache(typing.get_type_hints)
 
@@ -34,6 +35,10 @@ def decode(content: bytes) -> State:
             raise NewerFormat(f"format {document['format']}")
         if "findings" not in document:
             document["findings"] = [each for record in document["quarantines"] for each in _findings_in(record)]
+        whys = {(record["model"], record["repository"]): record["reason"] for record in document["quarantines"]}
+        for finding in document["findings"]:
+            why = whys.get((finding["key"]["model"], finding["key"]["repository"]), "")
+            finding["result"] = under_quarantine(finding["result"], why)
         state: State = build(State, {part.name: document[part.name] for part in dataclasses.fields(State)})
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
