@@ -7,6 +7,7 @@ import pytest
 from validator.quarantine.rules.findings import bounded, finding_about, retired, standing, weighed
 from validator.quarantine.state.record import Finding, Key
 from validator.results import ModelResult, ReferenceInfo, Verdict
+from validator.results.checks import CheckSummary, Gap, GapKind, Outcome
 
 KEY = Key("m", "/models", "")
 REFERENCE = ReferenceInfo("model.onnx", "CPUExecutionProvider")
@@ -75,6 +76,28 @@ def test_a_batch_fault_outlasts_a_reference_that_was_wrong_for_a_while():
     engine.check("batch_divergent", safe_batch_size=1, reference=REFERENCE)
     assert engine.check("wrong", sizes_wrong=(1,), **capped).verdict == "wrong"
     assert [engine.check("healthy", **capped).verdict for _ in range(9)] == ["wrong"] * 2 + ["batch_divergent"] * 7
+
+
+@pytest.mark.parametrize("at_once", [True, False], ids=["found by one check", "found by two"])
+def test_an_engine_with_both_faults_keeps_its_cap_whatever_becomes_of_the_other(at_once):
+    engine, capped = Engine(), {"max_batch_size": 2, "sizes_confirmed": (1, 2), "reference": REFERENCE}
+    if at_once:
+        in_batches = CheckSummary("batch", Outcome.FAILED, safe_batch_size=2)
+        engine.check("wrong", sizes_wrong=(1, 2, 3, 8), checks=(in_batches,), reference=REFERENCE)
+    else:
+        engine.check("batch_divergent", safe_batch_size=2, sizes_wrong=(3, 8), reference=REFERENCE)
+    later = [engine.check("wrong", sizes_wrong=(1,), **capped), *(engine.check("healthy", **capped) for _ in range(9))]
+    assert [(each.verdict, each.cap) for each in later] == [("wrong", 2)] * 3 + [("batch_divergent", 2)] * 7
+    assert later[-1].sizes_wrong == (3, 8)
+
+
+def test_only_a_whole_check_under_the_cap_closes_what_was_left_open():
+    engine = Engine()
+    engine.check("batch_divergent", safe_batch_size=1, gaps=(Gap("overlapping requests", "", GapKind.OPEN),))
+    unfinished = ({"max_batch_size": 8}, {"max_batch_size": 1, "errored": True}, {"sizes_confirmed": ()})
+    assert all(engine.check("inconclusive", **fields).has_gap(GapKind.OPEN) for fields in unfinished)
+    refused = Gap("overlapping requests", "its queue is too small")
+    assert engine.check("inconclusive", max_batch_size=1, sizes_confirmed=(1,), gaps=(refused,)).gaps == (refused,)
 
 
 def test_only_a_check_with_a_reference_can_show_that_a_cap_cures_a_wrong_engine():

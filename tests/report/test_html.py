@@ -49,6 +49,16 @@ def test_the_charts_show_the_sizes_and_rows_that_are_wrong():
     assert "A max_batch_size of 5 contains it" in page.text
 
 
+@pytest.mark.parametrize(
+    ("faults", "reference"),
+    [((Fault("scale"),), False), ((Fault("scale", 0.25, from_size=1), Fault()), True)],
+    ids=["unproven", "wrong alone too"],
+)
+def test_a_cap_that_may_not_cure_it_is_advised_but_not_said_to_contain_it(faults, reference):
+    text = Page(report_of(checked(*faults, reference=reference))).text
+    assert ("Lower its max_batch_size to 1" in text, "contains it" in text) == (True, False)
+
+
 def test_one_wrong_row_of_a_thousand_keeps_its_cell():
     errors = (0.0,) * 999 + (float("inf"),)
     result = ModelResult(

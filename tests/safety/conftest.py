@@ -3,6 +3,7 @@
 import pytest
 
 from tests.canary.conftest import local_server  # noqa: F401
+from tests.quarantine.conftest import watch  # noqa: F401
 from tests.quarantine.rig import command
 from tests.service.conftest import start_serve  # noqa: F401
 

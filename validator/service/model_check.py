@@ -11,7 +11,7 @@ from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
 from validator.check.options import CheckOptions, ProbeEvent
 from validator.check.server import check_model, progress_lines
-from validator.quarantine.rules.findings import finding_about, sizes_seen_wrong
+from validator.quarantine.rules.findings import finding_about, had_reference, sizes_seen_wrong
 from validator.quarantine.state.record import LIMITING
 from validator.results import ModelResult, Verdict
 from validator.service.controller import QuarantineController
@@ -30,6 +30,7 @@ _SECONDS_FOR_UNLIKELY_CASES = 3.0
 """Of one check, so that other models do not wait long for theirs."""
 _NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
 _DISAGREES = "It disagrees with a newer ONNX file. If that is its source, restart `serve`; if not, deploy its engine"
+_UNPROVEN = "capped, but the cap is unproven: single rows may be the wrong ones. To settle it, give it a `reference`"
 
 
 class Interrupted(BaseException):
@@ -163,8 +164,9 @@ class ModelCheck:
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
         caps &= not model.members
         options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
-        # Otherwise a verdict can clear a fault or a doubt, which may lie in any case.
-        if not (known or (history.checked and history.checked.verdict is Verdict.SUSPECT)):
+        # Otherwise a verdict can clear a fault, a doubt or a quarantine, whose cause may lie in any case.
+        is_in_doubt = history.checked and history.checked.verdict is Verdict.SUSPECT
+        if not (known or is_in_doubt or self._controller.is_quarantined(self._name)):
             options = replace(options, seconds=_SECONDS_FOR_UNLIKELY_CASES, tried=history.tried)
         limit, current = model.config.max_batch_size, self._controller.findings.current(self._name)
         if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
@@ -186,18 +188,18 @@ class ModelCheck:
 
     def _mention_cap(self, engine: Engine, result: ModelResult) -> None:
         status = self._controller.statuses().get(self._name)
-        if status and status.in_effect and self._histories[result.version].load != engine.load:
-            # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.
-            if result.verdict is Verdict.HEALTHY or (result.is_right_so_far and self._is_cured(result)):
-                word = "contained" if self._is_cured(result) else result.verdict
-                log.info("under quarantine, %s version %s is %s", *engine.key, word)
-            else:
-                log.warning("under quarantine, %s version %s is %s: %s", *engine.key, result.verdict, result.one_line)
-
-    def _is_cured(self, result: ModelResult) -> bool:
+        if not (status and status.in_effect and self._histories[result.version].load != engine.load):
+            return
         known = finding_about(self._controller.findings.current(self._name), result)
-        fault = known and known.result
-        return bool(fault and not fault.unproven and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0))
+        fault, is_healthy = known.result if known else result, result.verdict is Verdict.HEALTHY
+        is_capped = known and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0)
+        # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.
+        if is_capped and fault.verdict.faulty and (is_healthy or result.is_right_so_far):
+            is_unproven = fault.unproven and not (is_healthy and had_reference(result))
+            level, state = (logging.WARNING, _UNPROVEN) if is_unproven else (logging.INFO, "contained")
+        else:
+            level, state = _level(result), f"{result.verdict}" + f": {result.one_line}" * (not is_healthy)
+        log.log(level, "under quarantine, %s version %s is %s", *engine.key, state)
 
     def _announce(self, fresh: Sequence[ModelResult]) -> None:
         checked = [self._histories[result.version].checked or result for result in fresh]

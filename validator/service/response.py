@@ -187,4 +187,5 @@ def _note(finding: Finding, record: Quarantine | None) -> str:
     ):
         return "" if record.held else "It was released by force."
     act = naming(name, "quarantine", *["--action", "fallback"] * (result.verdict is Verdict.WRONG))
-    return f"`on_{result.verdict}` is `alert`, so it is still served. To act, run `{act}`."
+    how = " under its cap" * bool(record and record.holds_engine)
+    return f"`on_{result.verdict}` is `alert`, so it is still served{how}. To act, run `{act}`."

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from validator.quarantine.state.record import Finding
 from validator.results import ModelResult, Verdict
-from validator.results.checks import GapKind
+from validator.results.checks import CheckSummary, GapKind, Outcome
 
 _ACQUITTALS = 3
 """Right answers in a row to the probes that failed, after which a mended reference or setting is believed."""
@@ -79,9 +79,10 @@ def weighed(known: Finding | None, sighting: Finding, reloaded: bool) -> Finding
         return replace(sighting, result=result, beneath=beneath, since=known.since, note=known.note)
     if not _answers(fresh, known.result):
         return replace(known, acquittals=0)
-    overturned = replace(known, result=known.beneath, beneath=None, acquittals=0) if known.beneath else None
+    beneath = _batch_fault(known)
+    overturned = replace(known, result=beneath, beneath=None, acquittals=0) if beneath else None
     if reloaded and (known.hash_in_doubt or not (known.result.engine_sha256 and fresh.engine_sha256)):
-        return None if known.beneath and _answers(fresh, known.beneath) else overturned
+        return None if beneath and _answers(fresh, beneath) else overturned
     repeated = fresh.seed == known.result.seed and not untried(fresh, sizes_seen_wrong([known.result]))
     if not (repeated and may_be_acquitted(known, sighting.judged_by)):
         return known
@@ -92,14 +93,14 @@ def standing(known: Finding | None, fresh: ModelResult) -> ModelResult:
     """The verdict on the engine that gave `fresh`."""
     if known is None:
         return fresh
-    stored = known.result
+    stored, in_batches = known.result, _batch_fault(known)
     if (fresh.verdict, fresh.safe_batch_size) == (stored.verdict, stored.safe_batch_size) and not stored.gross_errors:
         fresh = replace(fresh, unproven=fresh.unproven and stored.unproven)
-        return replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional)
+        return _over(replace(fresh, sizes_wrong=stored.sizes_wrong, provisional=stored.provisional), in_batches)
     if stored.reference is None and fresh.verdict is Verdict.HEALTHY:  # One may have come since the fault was found.
         stored = replace(stored, reference=fresh.reference)
     own = ("version", "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from")
-    return replace(stored, **{key: getattr(fresh, key) for key in own})
+    return _over(replace(stored, **{key: getattr(fresh, key) for key in own}), in_batches)
 
 
 def retired(finding: Finding) -> Finding:
@@ -111,6 +112,33 @@ def bounded(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     former = sorted((finding for finding in findings if not finding.current), key=lambda finding: -finding.since)
     kept = [*(finding for finding in findings if finding.current), *former[:_MOST_RETIRED]]
     return tuple(sorted(kept, key=lambda finding: (finding.key.model, finding.since)))
+
+
+def _batch_fault(known: Finding) -> ModelResult | None:
+    """Of an engine that is `wrong` as well, whether one check found both or each found one."""
+    result, beneath = known.result, known.beneath
+    if result.verdict is not Verdict.WRONG or not (cap := result.cap) or (beneath and (beneath.cap or 0) <= cap):
+        return beneath
+    return replace(
+        result,
+        verdict=Verdict.BATCH_DIVERGENT,
+        summary=f"Wrong in batches above {cap}. Safe batch size: {cap}.",
+        details=(),
+        safe_batch_size=cap,
+        sizes_wrong=tuple(size for size in result.sizes_wrong if size > cap),
+        checks=tuple(check for check in result.checks if check.safe_batch_size),
+    )
+
+
+def _over(result: ModelResult, in_batches: ModelResult | None) -> ModelResult:
+    """A check under a cap cannot see the fault that the cap is for."""
+    if not (in_batches and (cap := in_batches.cap)) or cap >= (result.cap or math.inf):
+        return result
+    failed = [check for check in in_batches.checks if check.safe_batch_size] or [CheckSummary("batch", Outcome.FAILED)]
+    checks = {check.name: check for check in (*result.checks, *(replace(each, safe_batch_size=cap) for each in failed))}
+    return replace(result, checks=tuple(checks.values())).remarking(
+        f"It has a second fault, which a cap of {cap} cures"
+    )
 
 
 def _answers(fresh: ModelResult, known: ModelResult) -> bool:
@@ -128,9 +156,12 @@ def _after_check_under_cap(known: ModelResult, fresh: ModelResult) -> ModelResul
         return known
     if (doubted := min(fresh.sizes_in_doubt, default=safe + 1)) <= safe:
         known = replace(known.remarking(f"Batch {doubted} has since come into doubt"), safe_batch_size=doubted - 1)
-    if fresh.sizes_confirmed and (fresh.max_batch_size or 0) <= safe:
-        gaps = tuple(gap for gap in known.gaps if gap.kind is not GapKind.OPEN)
-        known = replace(known, provisional=known.provisional and fresh.errored, gaps=gaps)
+    if fresh.sizes_confirmed and not fresh.errored and (fresh.max_batch_size or 0) <= safe:
+        known = replace(known, provisional=False)
+        if known.has_gap(GapKind.OPEN):  # What that check could not try either is still said.
+            settled = (gap for gap in known.gaps if gap.kind is not GapKind.OPEN)
+            left = (gap for gap in fresh.gaps if gap.kind in (GapKind.OPEN, GapKind.OTHER))
+            known = replace(known, gaps=tuple(dict.fromkeys((*settled, *left))))
     return replace(known, unproven=False) if fresh.verdict is Verdict.HEALTHY and had_reference(fresh) else known
 
 
@@ -145,7 +176,7 @@ def _layered(known: Finding, fresh: ModelResult, same_settings: bool) -> tuple[M
         return _merged(known.result, fresh), None
     if fresh.unproven or (fresh.provisional and same_settings):  # The verdict `wrong` has answered that question.
         return known.result, known.beneath
-    in_batches = _merged(known.beneath or replace(fresh, gross_errors=()), fresh)
+    in_batches = _merged(_batch_fault(known) or replace(fresh, gross_errors=()), fresh)
     right_alone = fresh.verdict.faulty and (fresh.reference or not known.result.reference)
     return (in_batches, None) if right_alone and not known.result.gross_errors else (known.result, in_batches)
 

@@ -1,0 +1,74 @@
+"""The unlikely cases that one check of `serve` has no time for are tried in later ones."""
+
+from collections import defaultdict
+
+import pytest
+
+from tests.quarantine.rig import LOAD_ALL, RaisingErrorLog, SteppedSidecar
+from tests.served_graphs import write_served
+from tests.support import wait_until
+from validator.demo.faults import Fault
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import compile_graph
+from validator.results.checks import GapKind
+from validator.service import model_check
+from validator.service.history import History
+from validator.service.model_check import ModelCheck
+from validator.service.schedule import Turn
+from validator.settings import Settings
+
+PLANE = compile_graph("g (float[n, height, width] x) => (float[n, height, width] y) { y = Tanh(x) }")
+
+
+@pytest.fixture
+def checks(repository, start_triton, monkeypatch):
+    """checks(*faults) gives the sidecar, and a function that checks once. Each check has time for one unlikely case."""
+    monkeypatch.setattr(model_check, "_SECONDS_FOR_UNLIKELY_CASES", 0)
+    sidecars = []
+
+    def start(*faults):
+        write_served(repository, "m", StandIn(PLANE, faults, length_range=(1, 700)), reference=False, limit=2, extra="")
+        triton, histories = start_triton("explicit", LOAD_ALL), defaultdict(History)
+        sidecars.append(sidecar := SteppedSidecar(Settings(triton=triton.address, repository=[repository])))
+
+        def check():
+            sidecar.look()
+            parts = sidecar.settings, sidecar.server, sidecar, sidecar.loads, RaisingErrorLog()
+            ModelCheck(*parts, histories, Turn("m", routine=True), lambda _: None).run({}, lambda: None)
+            return sidecar.describe("m", [histories["m", "1"].checked])[0]
+
+        return sidecar, check
+
+    yield start
+    for sidecar in sidecars:
+        sidecar.server.close()
+
+
+def still_open(result):
+    return {gap.what for gap in result.gaps if gap.kind is GapKind.OPEN}
+
+
+def shapes(result):
+    return {each.shape["x"] for each in result.covered}
+
+
+def test_each_check_closes_a_case_and_names_the_rest_until_the_next_load(checks):
+    sidecar, check = checks()
+    first, second, third = check(), check(), check()
+    assert [still_open(each) for each in (first, second, third)] == [
+        {"x [64, 96]", "the longest inputs"},
+        {"the longest inputs"},
+        set(),
+    ]
+    assert [(64, 96) in shapes(each) for each in (first, second)] == [False, True]
+    assert (first.verdict, "Not checked: x [64, 96]" in first.reason) == ("healthy", True)
+    sidecar.server.unload("m")
+    wait_until(lambda: not sidecar.server.ready())
+    sidecar.server.load("m")
+    assert still_open(check()) == still_open(first)
+
+
+def test_a_later_check_finds_the_fault_in_one(checks):
+    sidecar, check = checks(Fault(lengths=(700,)))
+    assert [check().verdict for _ in range(3)] == ["healthy", "healthy", "batch_divergent"]
+    assert sidecar.server.config("m").max_batch_size == 1
