@@ -181,7 +181,10 @@ def test_kind(triton, name):
     result = check_triton(triton.address, repository=triton.repository, model=name, seed=3)[name]
     assert (result.verdict, result.safe_batch_size) == (case.verdict, case.safe), result.reason
     assert result.reference.provider.endswith("ExecutionProvider")
-    assert result.unchecked == case.unchecked
+    # With no profile, no refusal shows where the lengths end.
+    has_lengths = name not in ("later_lines", "leading_batch")
+    is_unbounded = has_lengths and not (case.standin.length_range or case.standin.length_ranges)
+    assert result.unchecked == case.unchecked + ("the longest inputs",) * is_unbounded
     assert all(phrase in result.reason for phrase in case.unchecked)
     if case.without_reference:
         blind = check_triton(triton.address, model=name, seed=3)[name]
@@ -197,8 +200,13 @@ def test_the_few_padded_samples_are_probed_or_their_lack_is_named(triton, tmp_pa
     ids = np.random.default_rng(0).integers(1, 64, mask.shape)
     np.savez(tmp_path / "texts.npz", input_ids=ids * mask, attention_mask=mask.astype(np.int64))
     name, settings = "first_row_attention_mask", {"samples": str(tmp_path / "texts.npz")}
-    result = check_triton(triton.address, repository=triton.repository, model=name, models={name: settings})[name]
+
+    def check(**more):
+        return check_triton(triton.address, repository=triton.repository, model=name, defaults=settings | more)[name]
+
+    result = check(generated_inputs=False)
     assert (result.verdict, result.unchecked) == (verdict, unchecked), result.reason
+    assert check().verdict == "batch_divergent", "generated inputs bring their own padding"
 
 
 def test_the_padding_of_real_samples_is_not_compared(triton, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -77,6 +78,19 @@ def test_an_address_is_all_it_needs(triton):
     assert [bool(models["retrained", version]["reference"]) for version in "12"] == [False, True]
 
 
+def test_every_format_names_the_models_left_out_and_a_pass_with_no_reference(triton, tmp_path):
+    files = ["--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
+    blind = run_cli("check", "--triton", triton.address, "--exclude", "stateful", *files).stdout
+    # A model that was skipped has a result, which says why.
+    assert json.loads((tmp_path / "r.json").read_text())["left_out"] == ["retrained_shadow", "scaled_onnx"]
+    for text in (blind, (tmp_path / "r.html").read_text()):
+        assert re.search(r"Left out, .*: retrained_shadow, scaled_onnx\.", text)
+    page = re.sub(r"<[^>]*>", " ", (tmp_path / "r.html").read_text())
+    for text in (blind, page):
+        labels = dict(re.findall(r"retrained v(\d)\s+(healthy(?: \(batches only\))?)", text))
+        assert labels == {"1": "healthy (batches only)", "2": "healthy"}
+
+
 def test_the_table_gives_commands_that_can_be_pasted(triton, tmp_path):
     files = {"--json": tmp_path / "r.json", "--junit": tmp_path / "r.xml", "--html": tmp_path / "r.html"}
     flags = [part for pair in files.items() for part in pair]
@@ -99,7 +113,7 @@ def test_the_table_gives_commands_that_can_be_pasted(triton, tmp_path):
     ("arguments", "code", "words"),
     [
         (["--model", "good"], 0, "1 healthy"),
-        (["--model", "good", "--require-reference"], 3, "a reference is required"),
+        (["--model", "good", "--require-reference"], 3, "A reference is required"),
         (["--model", "goood"], 3, "did you mean good?"),
         (["--model", "stateful"], 3, "nothing was checked"),
         (["--model", "good", "--model", "scaled_trt", "--exclude", "scaled_trt"], 0, "1 healthy, 1 skipped"),

@@ -29,6 +29,7 @@ from validator.errors import TritonError, UsageError
 from validator.modelconfig import parse_config
 from validator.quarantine.state.store import Store
 from validator.results import Verdict
+from validator.results.checks import GapKind
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_faulty_engine_is_capped_and_keeps_its_verdict(repository, triton, wat
     first = sidecar.check()
     assert served(sidecar.server, "m", "outer") == [1, 1]
     sidecar.check()
-    assert "under quarantine, m version 1 is healthy" in caplog.text
+    assert "under quarantine, m version 1 is contained" in caplog.text
     lines = (repository / "m/config.pbtxt").read_text().splitlines()
     assert "triton_validator_edit" in lines.pop(0)
     assert lines.pop(1).startswith("# triton-validator: max_batch_size was 8. Quarantined: version 1 is batch_div")
@@ -329,7 +330,7 @@ def test_a_healthy_version_is_not_blamed_for_a_failed_replacement(repository, st
 def test_a_cap_that_the_state_does_not_know_is_mentioned(repository, triton, watch, tmp_path):
     watch(triton).check()
     found = watch(triton, state_dir=tmp_path / "empty").check()
-    assert "Checked only up to a cap" in found.reason
+    assert (found.capped_from, found.unchecked, found.has_gap(GapKind.BATCHES)) == (8, ("batches above 1",), True)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def with_tensor_name(result, name):
     tensors |= {"outputs": {name: evidence.outputs["y"]}, "expected": {name: evidence.expected["y"]}}
     return replace(
         result,
-        reason=f"output {name} is off",
+        summary=f"output {name} is off.",
         measurements=tuple(replace(measurement, output=name, shape=name) for measurement in result.measurements),
         evidence=replace(evidence, output=name, **tensors),
     )

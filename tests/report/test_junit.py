@@ -62,4 +62,4 @@ def test_names_stay_text():
     root = parsed(report_of(with_tensor_name(checked(Fault(), name=AWKWARD + "\udcff\ufffe"), AWKWARD)))
     shown = AWKWARD.replace("\x1b\n", "\\x1b\\n")
     assert root[0].get("name") == shown + "\\udcff\\ufffe v1"
-    assert root.find(".//failure").get("message") == f"output {shown} is off"
+    assert root.find(".//failure").get("message").startswith(f"output {shown} is off. ")

@@ -82,7 +82,7 @@ def test_check_says_that_an_engine_is_capped(repository, tmp_path, start_triton,
     assert command("quarantine", "m", "--triton", triton.address, "--repository", repository, *state)[0] == 0
     by_comment, by_state = check_triton(triton.address, repository=repository)["m"], tmp_path / "report.json"
     assert (by_comment.verdict, by_comment.capped_from) == ("healthy", 8)
-    assert "only up to a cap of 1, which a quarantine lowered from 8" in by_comment.reason
+    assert "batches above 1 (a quarantine lowered its limit from 8 to a cap of 1)" in by_comment.reason
     assert "cap of 1" in " ".join(command("check", "--triton", triton.address, *state, "--json", by_state)[1].split())
     assert json.loads(by_state.read_text())["models"][0]["capped_from"] == 8
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tests.quarantine.rig import CACHE, LOAD_ALL, RaisingErrorLog, SteppedSidecar
 from tests.service.rig import put_model
-from validator import check
+from validator.check import server
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.results import Verdict
@@ -73,7 +73,7 @@ def test_only_a_long_check_logs_its_progress(repository, start_triton, monkeypat
     checks = Checks(start_triton(), monkeypatch)
     caplog.set_level(logging.INFO)
     for seconds in (3600, 0):
-        monkeypatch.setattr(check, "_PROGRESS_SECONDS", seconds)
+        monkeypatch.setattr(server, "_PROGRESS_SECONDS", seconds)
         checks.run("m")
         assert ("m v1: batch 1, 1 rows sent" in caplog.text) == (seconds == 0)
 
