@@ -17,9 +17,9 @@ TOY = toy_onnx()
 
 
 class InProcessReference(StandInRunner):
-    def __init__(self, graph):
-        super().__init__(StandIn(graph))
-        self.info = ReferenceInfo("the faultless graph", "CPUExecutionProvider")
+    def __init__(self, graph, is_engine=False, **behaviour):
+        super().__init__(StandIn(graph, **behaviour))
+        self.info = ReferenceInfo("the faultless graph", "CPUExecutionProvider", is_engine=is_engine)
         self.signature = graph_signature(onnx.load_from_string(graph).graph)
 
 
@@ -45,14 +45,14 @@ def check_standin(
     on_step=ignore,
     **settings,
 ):
-    """`reference` is True for the stand-in's own graph, False for none, or another graph."""
-    graph = standin.onnx if reference is True else reference
+    """`reference` is True for the stand-in's own graph, False for none, another graph, or a `Reference`."""
+    reference = standin.onnx if reference is True else reference
     return check_engine(
         "m",
         "1",
         served_signature(standin.onnx, limit),
         runner or StandInRunner(standin),
-        InProcessReference(graph) if graph else None,
+        InProcessReference(reference) if isinstance(reference, bytes) else reference or None,
         Settings.model_validate({"seed": 1, "models": {"m": model or {}}, **settings}),
         CheckOptions(on_step, also_sizes=frozenset(also_sizes), can_contain=can_contain),
     )

@@ -141,7 +141,7 @@ def failing_at(length, message):
 @pytest.mark.parametrize(
     ("message", "verdict", "words"),
     [
-        ("reshape would change volume", "healthy", "x [37] was refused"),
+        ("reshape would change volume", "healthy", "Not checked: x [37] (the model refused that)"),
         ("illegal memory access", "inconclusive", "illegal"),
     ],
 )
@@ -154,4 +154,4 @@ def test_a_length_that_fails_is_never_dropped_silently(message, verdict, words):
 def test_a_length_that_the_reference_refuses_still_gets_the_batch_check():
     result = judge(lambda x: {"y": x * (len(x) if x.shape[1] == 512 else 1)}, failing_at(512, "too long"), length=-1)
     assert result.verdict == "batch_divergent"
-    assert "the reference refused x [512]" in result.reason
+    assert "x [512] against the reference" in result.unchecked

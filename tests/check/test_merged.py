@@ -349,5 +349,5 @@ def test_a_queue_that_stays_full_is_named_and_our_inputs_are_not_blamed(monkeypa
     monkeypatch.setattr("validator.check.prober._WAITS_FOR_ROOM", (0, 0))
     some, none = (check_standin(StandIn(TOY), runner=FullQueue(StandIn(TOY), size, 999)) for size in (5, 1))
     assert (some.verdict, some.unchecked) == ("healthy", ("batches of 5",))
-    assert (none.verdict, none.unchecked) == ("inconclusive", ("all batch sizes",))
+    assert (none.verdict, none.unchecked[0]) == ("inconclusive", "all batch sizes")
     assert all("its queue had no room" in each.reason and "inputs" not in each.reason for each in (some, none))

@@ -100,11 +100,11 @@ class TestPadding:
 
         result = check_standin(StandIn(encoder(POOLED)), reference=False, runner=Reranker())
         assert (result.verdict, result.safe_batch_size) == (verdict, safe)
-        assert " and no padding, batch " in result.reason
+        assert " and no padding, in output y" in result.details[0]
 
     def test_a_reference_that_takes_no_padding(self):
         result = check_standin(StandIn(encoder(f"odd = Div(masked, column)\n {POOLED.replace('masked', 'odd')}\n")))
-        assert (result.verdict, result.unchecked) == ("healthy", ("padded inputs",))
+        assert (result.verdict, result.unchecked) == ("healthy", ("the longest inputs", "padded inputs"))
 
 
 @pytest.mark.parametrize(
@@ -125,9 +125,9 @@ class TestGaps:
         assert check_standin(StandIn(graphs.SEQUENCE, length_range=(24, 96))).unchecked == ()
 
     def test_audio_in_a_profile_too_long_to_reach(self):
-        standin = StandIn(WAVEFORM, (Fault(lengths=(16000,)),), length_range=(400, 9_600_000))
+        standin = StandIn(WAVEFORM, (Fault(lengths=(16000,)),), length_range=(400, 96_000_000))
         result = check_standin(standin)
-        assert (result.verdict, result.unchecked) == ("batch_divergent", ("x [9600000]",))
+        assert (result.verdict, result.unchecked) == ("batch_divergent", ("x [96000000]",))
 
     def test_lengths_that_the_reference_refuses(self):
         short = compile_graph(
@@ -137,13 +137,13 @@ class TestGaps:
             y = Tanh(moved) }""",
             table=np.zeros(200, np.float32),
         )
-        result = check_standin(StandIn(graphs.SEQUENCE), reference=short)
+        result = check_standin(StandIn(graphs.SEQUENCE, length_range=(1, 512)), reference=short)
         assert (result.verdict, result.unchecked) == ("healthy", ("x [512] against the reference",))
 
     def test_sample_shapes_that_are_left_out(self, tmp_path):
         for length in range(20, 26):
             np.save(tmp_path / f"{length}.npy", np.random.default_rng(length).random(length, np.float32))
-        result = check_standin(StandIn(graphs.SEQUENCE), model={"samples": str(tmp_path)})
+        result = check_standin(StandIn(graphs.SEQUENCE, length_range=(1, 64)), model={"samples": str(tmp_path)})
         assert (result.verdict, result.unchecked) == ("healthy", ("2 of 6 sample shapes",))
 
 

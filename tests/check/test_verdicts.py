@@ -108,10 +108,13 @@ def test_a_batch_of_one_with_no_reference_compares_nothing():
     assert check_standin(StandIn(TOY), 1).verdict == "healthy"
 
 
-@pytest.mark.parametrize(("amount", "verdict"), [(0.04, "suspect"), (0.1, "suspect"), (0.5, "wrong")])
-@pytest.mark.parametrize("limits", [{}, {"batch": 0.01}])
-def test_wrong_only_alone_is_never_capped(amount, verdict, limits):
-    assert check_standin(faulty(from_size=1, to_size=1, amount=amount), model={"limits": limits}).verdict == verdict
+@pytest.mark.parametrize(
+    ("amount", "limits", "verdict"),
+    [(0.04, {}, "suspect"), (0.04, {"batch": 0.01}, "wrong"), (0.1, {}, "wrong"), (0.5, {}, "wrong")],
+)
+def test_wrong_only_alone_is_never_capped(amount, limits, verdict):
+    result = check_standin(faulty(from_size=1, to_size=1, amount=amount), model={"limits": limits})
+    assert (result.verdict, result.cap) == (verdict, None)
 
 
 def test_a_subtle_fault_is_found_by_the_engines_own_error():
@@ -205,14 +208,14 @@ def test_a_large_limit_is_bisected(can_contain):
 
 @pytest.mark.parametrize("can_contain", [True, False], ids=["serve", "check"])
 def test_a_cap_never_covers_a_size_in_doubt(can_contain):
-    standin = StandIn(TOY, (Fault("scale", 0.12, to_size=4), Fault(from_size=5)))
+    standin = StandIn(TOY, (Fault("scale", 0.045, to_size=4), Fault(from_size=5)))
     result = check_standin(standin, reference=False, can_contain=can_contain)
     assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1)
-    assert "batch 2, which is in doubt" in result.reason
+    assert "stays below 2, which is in doubt" in result.reason
 
 
 def test_a_doubt_at_another_length_lowers_the_cap_too():
-    standin = StandIn(graphs.SEQUENCE, (Fault("scale", 0.12, 3, lengths=(37,)), Fault(from_size=7, lengths=(128,))))
+    standin = StandIn(graphs.SEQUENCE, (Fault("scale", 0.045, 3, lengths=(37,)), Fault(from_size=7, lengths=(128,))))
     result = check_standin(standin, reference=False)
     assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 2)
 
@@ -228,7 +231,7 @@ class TestOtherLayouts:
     def test_a_leading_variable_dimension_is_swept_but_cannot_be_capped(self, reference):
         result = check_standin(faulty(from_size=4), 0, reference)
         assert (result.verdict, result.safe_batch_size) == ("batch_divergent", None)
-        assert "no cap can contain it: clients must send at most 3" in result.reason
+        assert result.summary.endswith("Clients must send at most 3 at a time.")
 
     def test_a_leading_dimension_that_is_no_batch_is_no_fault(self):
         assert check_standin(StandIn(graphs.MIXES_ROWS), 0).verdict == "healthy"
@@ -315,7 +318,7 @@ class TestRequestsThatFail:
     def test_a_size_that_fails_is_no_pass(self):
         result = check_standin(StandIn(TOY), runner=self.RefusesFive(StandIn(TOY)))
         assert (result.verdict, result.errored) == ("inconclusive", True)
-        assert "batch 5 failed: out of memory" in result.reason
+        assert "Batch 5 failed: out of memory" in result.reason
 
     def test_the_cap_stays_below_a_size_never_seen_right(self):
         standin = faulty(from_size=7)
@@ -324,7 +327,7 @@ class TestRequestsThatFail:
     def test_sizes_past_the_byte_limit_are_named(self):
         result = check_standin(StandIn(TOY), 64, max_request_bytes=256 * 10)
         assert max(result.sizes_confirmed) == 10
-        assert "batches above 10 went unchecked" in result.reason
+        assert "batches above 10" in result.unchecked
         assert check_standin(StandIn(TOY), max_request_bytes=256).verdict == "inconclusive"
         assert "over the limit of 100 bytes" in check_standin(StandIn(TOY), max_request_bytes=100).reason
 

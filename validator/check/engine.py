@@ -11,13 +11,14 @@ from dataclasses import replace
 from validator.check.case import check_case
 from validator.check.checks import agreement
 from validator.check.checks.base import TOO_BUSY, not_run
+from validator.check.findings import Findings
 from validator.check.opening import Case, Opener
 from validator.check.options import USUAL, CheckOptions, new_seed
 from validator.check.plan import Plan
 from validator.check.prober import OnlyCached, Prober
 from validator.check.reference import CaseReference
 from validator.check.table import Predictions
-from validator.check.verdict import Findings, conclude
+from validator.check.verdict import conclude
 from validator.errors import InferenceError, ReferenceUnusable, SampleError, Unsafe
 from validator.probe.constraints import is_crash
 from validator.probe.layout import Layout, NotABatchAxis, layout_of
@@ -43,19 +44,16 @@ def check_engine(
     warmup: Sequence[Warmup] = (),
 ) -> ModelResult:
     model, seed = settings.for_model(name), new_seed() if settings.seed is None else settings.seed
-    prober = Prober(
-        name, version, runner, options, request_byte_limit(settings.max_request_bytes), signature.max_batch_size
-    )
-    result = ModelResult(name, version, Verdict.INCONCLUSIVE, "", max_batch_size=signature.max_batch_size)
-    result = replace(result, seed=seed, started_at=time.time())
+    max_bytes, limit = request_byte_limit(settings.max_request_bytes), signature.max_batch_size
+    prober = Prober(name, version, runner, options, max_bytes, limit)
+    result = ModelResult(name, version, Verdict.INCONCLUSIVE, "", None, limit, seed=seed, started_at=time.time())
     try:
         _require_known_tensors(settings.models.get(name), model, signature)
-        layout, findings = layout_of(signature, model.batch_axis), None
-        while findings is None:
+        layout, model = layout_of(signature, model.batch_axis), with_warmup_values(model, warmup)
+        while True:
             try:
-                findings = _Check(prober, layout, reference, with_warmup_values(model, warmup), seed).run(
-                    warmup, settings.all_sizes
-                )
+                findings = _Check(prober, layout, reference, model, seed).run(warmup, settings.all_sizes)
+                break
             except NotABatchAxis:
                 assert layout.instead
                 layout = layout.instead
@@ -82,6 +80,8 @@ class _Check:
         self._opener = Opener(prober, layout, self._reference, settings, seed)
         self._found = Findings(layout)
         self._refusals: list[InferenceError | SampleError] = []
+        self._lacking_reference: list[Gap] = []
+        self._reference_refusal = ""
         self._unlikely_since, self._new_cases = math.inf, 0
 
     def run(self, warmup: Sequence[Warmup], all_sizes: bool) -> Findings:
@@ -90,30 +90,20 @@ class _Check:
         predictions = Predictions(self._settings.min_agreement, sources=sorted(each.source for each in plan.samples))
         predictions.expected = {each.source for each in plan.samples if each.expected or self._reference.adapter}
         predictions.terms = None if self._options.counts_predictions else ()
-        for case in plan.cases():
+        for case in filter(opener.is_new, plan.cases()):
             if self._prober.is_in_a_hurry and any(each.cap == each.setup.base for each in found.cases):
-                found.gaps += [Gap("other inputs", "the cap could not wait", GapKind.OPEN)] * opener.is_new(case)
-                if opener.is_new(case):
-                    break
+                found.gaps.append(Gap("other inputs", "the cap could not wait", GapKind.OPEN))
+                break
             self._try(case, predictions, all_sizes)
         if not (found.cases or found.obstacles):
-            raise (
-                NotABatchAxis
-                if self._layout.may_be_whole and isinstance(self._refusals[0], InferenceError)
-                else self._refusals[0]
-            )
+            is_bad_guess = self._layout.may_be_whole and isinstance(self._refusals[0], InferenceError)
+            raise NotABatchAxis if is_bad_guess else self._refusals[0]
         if self._options.counts_predictions:
-            found.agreement = agreement.check(
-                predictions, (each for case in found.cases for each in case.results.values())
-            )
-            differing = found.agreement.agreement.differing if found.agreement.agreement else ()
-            found.disagreement = next(
-                (predictions.shown[each] for each in (*differing, *predictions.shown) if each in predictions.shown),
-                None,
-            )
+            others = [each for case in found.cases for each in case.results.values()]
+            found.agreement = agreement.check(predictions, others)
+            found.disagreement = agreement.evidence(predictions, found.agreement)
         found.gaps += plan.gaps
-        if opener.constraints.non_negative:
-            found.gaps.append(Gap("", "Negative inputs gave NaN, so only positive ones were used"))
+        found.avoids_negatives = opener.constraints.non_negative
         if opener.padding_gave_nan:
             found.gaps.append(Gap("padded inputs", "the reference gave NaN for them"))
         if self._layout.hides_batches:
@@ -122,15 +112,17 @@ class _Check:
         return found
 
     def _may_try(self, what: str) -> bool:
-        """An unlikely case, unless a cap is waiting or the time is up."""
+        """An unlikely case, unless a cap is waiting or the time is up. A new one always gets its turn."""
         options, now = self._options, time.monotonic()
         self._unlikely_since, is_new = min(self._unlikely_since, now), what not in options.tried
         is_late = now - self._unlikely_since > options.seconds and (self._new_cases or not is_new)
         if is_late or (self._prober.is_in_a_hurry and any(each.cap for each in self._found.cases)):
-            self._found.gaps += [Gap(what, "it is left for a later check", GapKind.OPEN)] * is_new
+            if is_new:
+                self._found.gaps.append(Gap(what, "it is left for a later check", GapKind.OPEN))
             return False
         self._new_cases += is_new
-        options.tried.update([what] * math.isfinite(options.seconds))
+        if math.isfinite(options.seconds):
+            options.tried.add(what)
         return True
 
     def _try(self, case: Case, predictions: Predictions, all_sizes: bool) -> None:
@@ -141,65 +133,51 @@ class _Check:
             if not (opened := self._opener.open(case)):
                 return
             label = self._opener.label(case)
-            report = check_case(case, label, opened, like, predictions, all_sizes)
+            found.add(check_case(case, label, opened, like, predictions, all_sizes))
         except (InferenceError, SampleError) as error:
             self._give_up(case, error)
             return
-        if reference.refusal and case.choice.from_user:
-            reference.problem = ReferenceUnusable(reference.refusal)
         if reference.refusal:
-            found.reference_refusal = found.reference_refusal or reference.refusal
-            found.gaps.append(Gap(f"{label or 'some inputs'} against the reference", "the reference refused that"))
-        found.add(report)
+            self._reference_refusal = self._reference_refusal or reference.refusal
+            what = f"{label or 'some inputs'} against the reference"
+            self._lacking_reference.append(Gap(what, "the reference refused that"))
+            if case.choice.from_user:
+                reference.problem = ReferenceUnusable(reference.refusal)
 
     def _give_up(self, case: Case, error: InferenceError | SampleError) -> None:
         """A guess may simply not suit the model, but it is never dropped without a word."""
-        found, label = self._found, self._opener.label(case)
+        found, label, why = self._found, self._opener.label(case), str(error)
         self._refusals.append(error)
+        is_users, has_crashed = case.choice.from_user and not case.is_mixed, not case.is_unlikely and is_crash(why)
         if isinstance(error, Unsafe):
-            found.obstacles.append(
-                not_run(
-                    TOO_BUSY,
-                    Gap(ALL_SIZES if not found.cases else label or "other inputs", str(error), GapKind.BATCHES),
-                )
-            )
-        elif (
-            (case.choice.from_user and not case.is_mixed)
-            or (not case.is_unlikely and is_crash(str(error)))
-            or isinstance(error, OnlyCached)
-        ):
-            summary = (
-                f"With {label}, requests failed: {error}" if label and isinstance(error, InferenceError) else str(error)
-            )
-            found.obstacles.append(
-                replace(not_run(summary, *[Gap(label, "")] * bool(label)), blocks_pass=True, errored=True)
-            )
+            what = (label or "other inputs") if found.cases else ALL_SIZES
+            found.obstacles.append(not_run(TOO_BUSY, Gap(what, why, GapKind.BATCHES)))
+        elif is_users or has_crashed or isinstance(error, OnlyCached):
+            summary = f"With {label}, requests failed: {why}" if label and isinstance(error, InferenceError) else why
+            failure = not_run(summary, Gap(label, "")) if label else not_run(summary)
+            found.obstacles.append(replace(failure, blocks_pass=True, errored=True))
         elif isinstance(error, InferenceError):
             found.gaps.append(Gap(label or "generated inputs", "the model refused that"))
         elif label and self._opener.generated:
-            found.gaps.append(Gap(label, str(error)))
+            found.gaps.append(Gap(label, why))
 
     def _note_reference(self, plan: Plan) -> None:
-        found, reference = self._found, self._reference
+        """Which reference there was, and what it did not cover."""
+        found, reference, lacking, why = self._found, self._reference, list[str](), ""
         found.reference, found.reference_problem = reference.info, reference.problem
-        if not reference.info and found.reference_refusal:
-            found.reference_problem = ReferenceUnusable(found.reference_refusal)
-            found.gaps = [gap for gap in found.gaps if gap.why != "the reference refused that"]
-        lacking, who = (
-            reference.adapter.uncovered if reference.adapter and reference.info else [],
-            "the reference lacks",
-        )
+        if reference.info:
+            found.gaps += self._lacking_reference
+            lacking, why = reference.adapter.uncovered if reference.adapter else [], "the reference lacks that"
+        elif self._reference_refusal:
+            found.reference_problem = ReferenceUnusable(self._reference_refusal)
         if not reference.info and any(case.worst_against_reference is not None for case in found.cases):
             found.reference = ReferenceInfo(", ".join(map(str, self._settings.samples)), "recorded")
-            recorded, who = {name for sample in plan.samples for name in sample.expected}, "the samples lack"
-            lacking = [
-                spec.name
-                for spec in self._layout.outputs
-                if not (spec.name in recorded or self._settings.output(spec.name).ignore)
-            ]
+            recorded = {name for sample in plan.samples for name in sample.expected}
+            judged = (spec.name for spec in self._layout.outputs if not self._settings.output(spec.name).ignore)
+            lacking, why = [name for name in judged if name not in recorded], "the samples lack that"
         if lacking:
-            named = f"output {lacking[0]}" + f" and {len(lacking) - 1} more" * bool(lacking[1:])
-            found.gaps.append(Gap(f"{named} against the reference", f"{who} that"))
+            others = f" and {len(lacking) - 1} more" if lacking[1:] else ""
+            found.gaps.append(Gap(f"output {lacking[0]}{others} against the reference", why))
 
 
 def _require_known_tensors(own: ModelSettings | None, merged: ModelSettings, signature: Signature) -> None:

@@ -8,13 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from validator.check.pool import HELD_BYTES, Entry, Pool
-from validator.check.table import Prediction
-from validator.judge.agreement import Term
+from validator.check.pool import HELD_BYTES, Pool
 from validator.judge.limits import Limits, is_same_answer
 from validator.judge.outputs import Difference, Key, Labels, Rule, Values, compare
 from validator.judge.weigh import Row
-from validator.tensors import Tensors
+from validator.tensors import Tensors, is_float
 
 _MOST_VARIANTS = 20
 
@@ -64,18 +62,6 @@ class Measure:
                 measured.append(last[sample][1].at(position))
         return measured
 
-    def predictions(
-        self, terms: Sequence[Term], entries: Sequence[Entry], rows: Sequence[Tensors], is_alone: bool, is_sure: bool
-    ) -> list[Prediction]:
-        """From the last row of each sample."""
-        last = {entry.sample.source: (entry, outputs) for entry, outputs in zip(entries, rows, strict=True)}
-        size = self._pool.layout.smallest if is_alone else len(rows)
-        return [
-            Prediction(source, size, is_alone, is_sure, marks)
-            for source, (entry, outputs) in last.items()
-            if (marks := {term: mark for term in terms if (mark := term.mark(outputs, entry.reference))})
-        ]
-
     def is_reshaped(self, samples: Sequence[int], rows: Sequence[Tensors]) -> bool:
         names = [rule.name for rule in self.rules if isinstance(rule, Values | Labels)]
         alone = (self._pool.entries[sample].outputs for sample in samples)
@@ -116,4 +102,5 @@ def _identical(one: Tensors, other: Tensors) -> bool:
 
 
 def _digests(outputs: Tensors) -> dict[str, int]:
-    return {name: zlib.crc32(values.tobytes()) for name, values in outputs.items()}
+    """Adding 0 turns -0.0 into 0.0."""
+    return {name: zlib.crc32((each + 0 if is_float(each.dtype) else each).tobytes()) for name, each in outputs.items()}

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from validator.check.pool import HELD_BYTES, Pool, ReferenceNotFinite
+from validator.check.pool import HELD_BYTES, Pool
 from validator.check.prober import Prober
 from validator.check.reference import CaseReference
 from validator.errors import InferenceError, SampleError, Unsafe
@@ -26,6 +26,7 @@ from validator.settings import ModelSettings
 from validator.tensors import Sample, Shape, is_float, least_bytes
 
 Shapes = Mapping[str, Shape]
+_ALL_NAN = "The reference gives NaN for these inputs too, so nothing was compared"
 _MOST_REFUSALS = 32
 _LARGEST_GUESS = 1 / 16
 """Of the limit for one request. A row that is merely a guess must leave room for a batch and a pool."""
@@ -107,31 +108,32 @@ class Opener:
             samples = self._samples(case, resolved, seed)
             pool = Pool(self._prober, self._layout_for(case.choice, resolved), self._reference, samples, self.settings)
             pool.refusals = [] if case.is_mixed and not is_generated else None
-            has_floats = any(is_float(spec.dtype) for spec in self.layout.inputs)
-            may_be_sign, was_obvious = is_generated and has_floats and not self.constraints.non_negative, False
             try:
                 was_obvious = self._fill(pool, case)
-            except ReferenceNotFinite:
-                if is_generated and not may_be_sign and is_padded(next(self._samples(case, resolved, seed)).inputs):
-                    self.constraints, self.padding_gave_nan = replace(self.constraints, without_padding=True), True
-                elif may_be_sign:
-                    self.constraints = replace(self.constraints, non_negative=True)
-                else:
-                    raise
             except InferenceError as error:
                 if not self.learn(str(error)):
                     raise
             else:
-                # A logarithm or a root gives NaN for negative inputs through no fault of the engine.
-                broken = [not each.reference and has_nan(each.outputs, self.settings) for each in pool.entries]
-                if may_be_sign and (any(broken) or pool.not_finite):
-                    self.constraints = replace(self.constraints, non_negative=True)
-                    dislikes_negatives = any(broken) and not all(broken)
+                gave_nan = [not each.reference and has_nan(each.outputs, self.settings) for each in pool.entries]
+                if is_generated and self._avoid_nan(any(gave_nan), bool(pool.not_finite), case, resolved):
+                    dislikes_negatives |= any(gave_nan) and not all(gave_nan)
+                elif not pool.entries:
+                    advice = "give `samples` or an input `range`" if is_generated else "use other `samples`"
+                    raise SampleError(f"{_ALL_NAN}; {advice}")
                 elif not _finds_uneven_outputs(pool, case):
                     self._note(case, resolved, pool)
                     return Opened(pool, resolved, seed, was_obvious, dislikes_negatives)
             self._tried.pop()
         raise InferenceError("the model refused every shape that its own messages suggested; set `shapes`")
+
+    def _avoid_nan(self, in_engine: bool, in_reference: bool, case: Case, resolved: Shapes) -> bool:
+        """Whether other inputs may do. A logarithm gives NaN for negative ones through no fault of the engine."""
+        constraints, has_floats = self.constraints, any(is_float(spec.dtype) for spec in self.layout.inputs)
+        if (in_engine or in_reference) and has_floats and not constraints.non_negative:
+            self.constraints = replace(constraints, non_negative=True)
+        elif in_reference and is_padded(next(self._samples(case, resolved, self.seed)).inputs):
+            self.constraints, self.padding_gave_nan = replace(constraints, without_padding=True), True
+        return self.constraints != constraints
 
     def send_once(self, choice: ShapeChoice) -> None:
         if self._prober.clients and any(spec.is_ragged for spec in self.layout.inputs):
@@ -144,6 +146,8 @@ class Opener:
     def _fill(self, pool: Pool, case: Case) -> bool:
         """Returns whether a few samples were enough."""
         pool.grow_to(WITNESSES)
+        if not pool.entries and pool.not_finite:
+            return False
         if not pool.entries:
             raise InferenceError((pool.refusals or ["no sample could be made"])[0])
         if self._prober.is_in_a_hurry and pool.layout.declared and not case.is_mixed and _is_obviously_wrong(pool):
@@ -157,29 +161,19 @@ class Opener:
         if case.choice.samples or case.variation:
             return
         self.generated.append(resolved)
-        self.guessed += [resolved] * (not case.choice.from_user)
-        self.padded += [resolved] * any(is_padded(entry.sample.inputs) for entry in pool.entries)
+        if not case.choice.from_user:
+            self.guessed.append(resolved)
+        if any(is_padded(entry.sample.inputs) for entry in pool.entries):
+            self.padded.append(resolved)
 
     def _samples(self, case: Case, resolved: Shapes, seed: int) -> Iterator[Sample]:
-        layout, choice, constraints = self.layout, case.choice, self.constraints
         if case.is_mixed:
-            if choice.samples:
-                parts = [shapes.sample_choices(layout.inputs, [sample])[0][0] for sample in choice.samples]
-            else:
-                parts = list(map(ShapeChoice, case.lengths))
-            cases = [replace(case, choice=part, is_mixed=False) for part in parts]
-            supplies = [
-                self._samples(each, each.choice.resolve(layout.inputs, constraints), seed + at)
-                for at, each in enumerate(cases)
-            ]
-            return map(next, supplies if choice.samples else itertools.cycle(supplies))
+            return self._mixed_samples(case, seed)
+        layout, choice, constraints = self.layout, case.choice, replace(self.constraints, varied=case.varied)
         if not case.any_token:
-            constraints = replace(
-                constraints, index_limit=min(SMALL_INTEGERS, constraints.index_limit or SMALL_INTEGERS)
-            )
-        samples = supply(
-            layout.inputs, resolved, choice.samples, replace(constraints, varied=case.varied), self.settings, seed
-        )
+            limit = min(SMALL_INTEGERS, constraints.index_limit or SMALL_INTEGERS)
+            constraints = replace(constraints, index_limit=limit)
+        samples = supply(layout.inputs, resolved, choice.samples, constraints, self.settings, seed)
         if choice.samples:
             return (replace(each, expected=layout.specified([each.expected], [each.inputs])[0]) for each in samples)
         # A part of a toy length can be less than one frame of audio.
@@ -190,6 +184,16 @@ class Opener:
         if is_toy_audio or is_loose or constraints.without_padding or not case.is_padded:
             return samples
         return with_padding(samples, layout.inputs, self.settings)
+
+    def _mixed_samples(self, case: Case, seed: int) -> Iterator[Sample]:
+        """Each of the user's once, or else one of each length in turn."""
+        inputs, given = self.layout.inputs, case.choice.samples
+        parts = [shapes.sample_choices(inputs, [each])[0][0] for each in given] or map(ShapeChoice, case.lengths)
+        supplies = [
+            self._samples(replace(case, choice=part, is_mixed=False), part.resolve(inputs, self.constraints), seed + at)
+            for at, part in enumerate(parts)
+        ]
+        return map(next, supplies if given else itertools.cycle(supplies))
 
     def _layout_for(self, choice: ShapeChoice, resolved: Shapes) -> Layout:
         layout, smallest, max_bytes = self.layout, self.constraints.smallest_batch, self._prober.max_bytes
@@ -203,12 +207,8 @@ class Opener:
         request = sum(math.prod(resolved[spec.name]) * spec.dtype.itemsize for spec in layout.inputs)
         if (size := smallest * max(request, least_bytes(layout.outputs))) > max_bytes:
             raise SampleError(f"Its smallest request or reply has {size:,} bytes, {over_limit(max_bytes)}")
-        if (
-            self.generated
-            and not choice.from_user
-            and shapes.is_enormous(resolved)
-            and size > _LARGEST_GUESS * max_bytes
-        ):
+        is_further_guess = self.generated and not choice.from_user
+        if is_further_guess and shapes.is_enormous(resolved) and size > _LARGEST_GUESS * max_bytes:
             raise SampleError(f"one row has {size:,} bytes; set `shapes` to check it")
         return replace(layout, smallest=smallest, largest=max(smallest, layout.largest))
 

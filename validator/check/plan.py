@@ -39,14 +39,14 @@ class Plan:
         settings, options = self._settings, self._opener.options
         choices, total = shapes.sample_choices(self._inputs, self.samples) if self.samples else ([], 0)
         yield from map(Case, choices)
-        if settings.generated_inputs:
-            if any(spec.name in settings.shapes for spec in self._inputs):
-                yield from map(Case, shapes.configured_choices(self._inputs, settings.shapes))
-            if not options.only_given:
-                yield from self._generated()
-        elif not choices:
-            raise SampleError("`generated_inputs` is false, and there are no `samples`; give some")
-        elif self._has_length_profiles:
+        has_shapes = any(spec.name in settings.shapes for spec in self._inputs)
+        if not (settings.generated_inputs or choices or has_shapes):
+            raise SampleError("`generated_inputs` is false, and there are no `samples` or `shapes`; give some")
+        if has_shapes and (settings.generated_inputs or not choices):
+            yield from map(Case, shapes.configured_choices(self._inputs, settings.shapes))
+        if settings.generated_inputs and not options.only_given:
+            yield from self._generated()
+        if not settings.generated_inputs and self._layout.profiles > 1 and self._has_lengths:
             self.gaps.append(Gap("profiles beyond the given shapes", "`generated_inputs` is false"))
         if len(choices) < total:
             what = f"{total - len(choices)} of {total} sample shapes"
@@ -80,14 +80,18 @@ class Plan:
         usual = ShapeChoice(0, (opener.guessed or opener.generated)[0])
         # Limits follow the answers' size and spread. Padding can raise both, and so can tokens of a large vocabulary.
         if opener.padded:
-            yield Case(
-                ShapeChoice(0, opener.padded[-1] if not opener.guessed else usual.pinned), "no padding", is_padded=False
-            )
+            full = usual if opener.guessed else ShapeChoice(0, opener.padded[-1])
+            yield Case(full, "no padding", is_padded=False)
         if any((spec.index_limit or 0) > SMALL_INTEGERS for spec in inputs):
             yield Case(usual, "any token", any_token=True)
         yield from self._profile_end()
         if any(spec.is_ragged for spec in inputs):
             yield Case(usual, "unequal lengths", is_padded=False, is_mixed=True, lengths=_UNEQUAL_LENGTHS)
+        yield from self._unlikely(usual)
+
+    def _unlikely(self, usual: ShapeChoice) -> Iterator[Case]:
+        """Each axis and each structural input varied on its own, then the longest inputs."""
+        opener, inputs = self._opener, self._inputs
         unlikely = [Case(choice, is_unlikely=True) for choice in shapes.one_axis_at_a_time(inputs, opener.constraints)]
         varied = (spec.name for spec in inputs if can_vary(spec, inputs, usual.pinned, self._settings))
         unlikely += (Case(usual, f"other values of {name}", varied=name, is_unlikely=True) for name in varied)
@@ -98,10 +102,6 @@ class Plan:
     @property
     def _has_lengths(self) -> bool:
         return any(VARIABLE in spec.shape for spec in self._inputs)
-
-    @property
-    def _has_length_profiles(self) -> bool:
-        return self._layout.profiles > 1 and self._has_lengths
 
     def _profile_end(self) -> Iterator[Case]:
         if ends := shapes.longest_range(self._opener.constraints):
@@ -126,11 +126,11 @@ class Plan:
             yield from self._profile_end()
             for further in further_ranges(*ends, listed, self._admits):
                 found += 1
-                yield from (
-                    self._at_end(shapes.beyond_profile(self._inputs, opener.constraints, each)) for each in further
-                )
+                for length in further:
+                    yield self._at_end(shapes.beyond_profile(self._inputs, opener.constraints, length))
         else:
-            yield from [Case(ShapeChoice(longest), is_unlikely=True)] * bool(longest)
+            if longest:
+                yield Case(ShapeChoice(longest), is_unlikely=True)
             self.gaps.append(Gap("the longest inputs", "no refusal showed where its profile ends; set `shapes`"))
         if found < listed:
             what = f"{listed - found} of {listed} profiles"

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from validator.check.prober import OnlyCached, Prober, Response, one_ran_as_sent
 from validator.check.reference import CaseReference
-from validator.errors import InferenceError, SampleError, Unsafe
+from validator.errors import InferenceError, Unsafe
 from validator.judge.distance import rough_distance
 from validator.judge.recognise import has_nan
 from validator.judge.weigh import WITNESSES
@@ -26,10 +26,6 @@ _FAR = 0.1
 _MOST_DRAWS_EACH = 4
 _AGREEMENT = 6
 """In the weights of `AsSent`. With no reference to expose it, a merged answer would make right batches look wrong."""
-
-
-class ReferenceNotFinite(SampleError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -88,9 +84,6 @@ class Pool:
             draws -= len(samples)
         if lost and len(self.entries) < WITNESSES:
             raise Unsafe("Triton merged every single row of ours with clients' requests, or keeps no statistics")
-        if self.not_finite and not self.entries:
-            advice = "use other `samples`" if self.not_finite[0] else "give `samples` or an input `range`"
-            raise ReferenceNotFinite(f"The reference gives NaN for these inputs too, so nothing was compared; {advice}")
 
     def recall(self, numbers: Collection[int], first_pool: int) -> None:
         """Have the answers to these at hand, and let go of others that take too much room."""

@@ -13,6 +13,7 @@ from validator.probe.layout import Layout
 from validator.runners.base import AsSent, MergingRunner, OverlappingRunner, Reply, Runner, SharedRunner
 from validator.tensors import Tensors
 
+NOT_RUN_YET = "ONNX Runtime has not run them yet, and could rebuild its engine while clients wait"
 _MOST_TRIES = 32
 _SPOILT_BESIDE_ONE_CLIENT = 3
 """Wrong answers that may have been merged, at one size. But for us, a lone client would never be in a batch."""
@@ -117,7 +118,7 @@ class Prober:
 
     def send(self, layout: Layout, rows: Sequence[Tensors], apart: bool = False) -> Response:
         if self.options.only_sizes is not None and len(rows) not in self.options.only_sizes:
-            raise Unsafe("ONNX Runtime has not run them yet, and could rebuild its engine while clients wait")
+            raise Unsafe(NOT_RUN_YET)
         inputs, crowded = layout.join(rows), Crowded("its queue had no room for our requests")
         for wait in self._waits_for_room():
             infer = self._shared.infer_apart if apart and self._shared else self._runner.infer

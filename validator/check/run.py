@@ -1,12 +1,12 @@
 """Send the probes that checks want, and add what comes back to the table. Only this side knows of clients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from validator.check.checks.agreement import NAMED
+from validator.check.checks import agreement
 from validator.check.evidence import Exhibits, evidence_alone
 from validator.check.measure import Measure
 from validator.check.pool import Pool
@@ -18,6 +18,7 @@ from validator.check.table import (
     Comparison,
     Kind,
     Need,
+    Prediction,
     Predictions,
     Probe,
     Refusal,
@@ -34,7 +35,7 @@ from validator.probe.variations import nudged
 from validator.runners.base import AsSent
 from validator.tensors import Tensors
 
-_ALWAYS_MERGED = "Triton merged our probes with clients' requests"
+ALWAYS_MERGED = "Triton merged our probes with clients' requests"
 _PATIENCE_FOR_A_NEW_SIZE = 3
 _BLOCKERS_PER_INSTANCE = (0, 0, 1, 1, 2, 2)
 """By the tries that did not merge. With no queue delay, requests merge only while every instance is busy."""
@@ -133,9 +134,8 @@ class Run:
             self.comparison.samples.update(row.sample for row in against)
             if entry.sample.source in predictions.expected:
                 predictions.numbers[entry.sample.source] = sample
-            self._append(
-                answer, replace(answer, rows=[replace(row, size=base) for row in against]), [sample], [entry.outputs]
-            )
+            compared = replace(answer, rows=[replace(row, size=base) for row in against])
+            self._append(answer, compared, [sample], [entry.outputs])
             for other in entry.others:
                 self._add(replace(probe, kind=Kind.BARE), probe.samples, other)
             pool.entries[sample] = replace(entry, others=())  # Outputs can be large.
@@ -153,7 +153,7 @@ class Run:
                 if size == table.setup.base or self._has_answer_at(size) or len(set(samples)) == 1:
                     return None
                 if self._prober.clients:  # The one answer that the engine gave was merged.
-                    return self._refuse(probe, Cause.MERGED, _ALWAYS_MERGED)
+                    return self._refuse(probe, Cause.MERGED, ALWAYS_MERGED)
                 failure = str(error)
             except InferenceError as error:
                 # The shape ran alone, so it is the size, though the refusal may name the first profile's lengths.
@@ -175,9 +175,8 @@ class Run:
             is_wrong = answer.is_wrong(self._limits) if answer.rows else compared.is_wrong(self._reference_limits)
             wrong += [response] * is_wrong
             if is_wrong and one_ran_as_sent(wrong):
-                answer, compared = (
-                    replace(each, as_sent=AsSent.SURE, may_be_padded=False) for each in (answer, compared)
-                )
+                answer = replace(answer, as_sent=AsSent.SURE, may_be_padded=False)
+                compared = replace(answer, rows=compared.rows)
             self._append(answer, compared, samples, response.rows)
             if self._looks_off(answer, compared):
                 prober.blame(response)
@@ -190,22 +189,20 @@ class Run:
                 return
             if not (patience := patience - (not is_wrong)):
                 break
-        self._refuse(probe, Cause.MERGED, _ALWAYS_MERGED)
+        self._refuse(probe, Cause.MERGED, ALWAYS_MERGED)
 
     def _together(self, probe: Probe, samples: Sequence[int]) -> None:
         """With patience, until they merge or the tries get costly."""
         prober, began, rng = self._prober, self._prober.busy_seconds, np.random.default_rng(probe.turn)
-        were_all_answered = True
+        instances, were_all_answered = self.table.setup.instances, True
         for tries in range(min(probe.patience, _TRIES_BESIDE_CLIENTS if prober.clients else probe.patience)):
             is_cheap = were_all_answered and prober.busy_seconds - began < _CHEAP_SECONDS
-            if self.table.has_crashed or (tries >= len(_BLOCKERS_PER_INSTANCE) and not is_cheap):
+            if self.table.crash_when_together or (tries >= len(_BLOCKERS_PER_INSTANCE) and not is_cheap):
                 return
             blockers = _BLOCKERS_PER_INSTANCE[min(self._misses, len(_BLOCKERS_PER_INSTANCE) - 1)]
             samples = rng.permutation(samples).tolist() if tries else samples
             try:
-                response = prober.send_together(
-                    self._layout, self._inputs(samples), blockers * self.table.setup.instances
-                )
+                response = prober.send_together(self._layout, self._inputs(samples), blockers * instances)
             except InferenceError as error:
                 were_all_answered = False
                 self._refuse(probe, Cause.ERROR if is_crash(str(error)) else Cause.LOAD, str(error))
@@ -252,43 +249,39 @@ class Run:
         """Against the samples alone, and against the reference."""
         measure, clients = self._measure, self._prober.clients
         rows = measure.against_alone(samples, response.rows, response.request, self._limits)
-        may_be_padded = (
-            bool(clients) and response.as_sent is not AsSent.SURE and measure.is_reshaped(samples, response.rows)
-        )
-        answer = Answer(
-            replace(probe, samples=tuple(samples)) if probe.kind is Kind.TOGETHER else probe,
-            rows,
-            response.as_sent,
-            clients,
-            may_be_padded,
-        )
-        against = (
-            () if probe.kind is Kind.NUDGED else measure.against_reference(samples, response.rows, response.request)
-        )
-        return answer, replace(answer, rows=against)
+        is_joined = bool(clients) and response.as_sent is not AsSent.SURE
+        may_be_padded = is_joined and measure.is_reshaped(samples, response.rows)
+        probe = replace(probe, samples=tuple(samples)) if probe.kind is Kind.TOGETHER else probe
+        answer = Answer(probe, rows, response.as_sent, clients, may_be_padded)
+        if probe.kind is Kind.NUDGED:  # The reference has not seen these inputs.
+            return answer, replace(answer, rows=())
+        return answer, replace(answer, rows=measure.against_reference(samples, response.rows, response.request))
 
     def _append(self, answer: Answer, compared: Answer, samples: Sequence[int], rows: Sequence[Tensors]) -> None:
         self.table.answers.append(answer)
         self.comparison.answers.append(compared)
-        kind, predictions, base = answer.probe.kind, self._predictions, self.table.setup.base
-        if (answer.size > base or not answer.is_sure) and kind not in (Kind.ALONE, Kind.NUDGED):
+        kind, is_batch = answer.probe.kind, answer.size > self.table.setup.base
+        if (is_batch or not answer.is_sure) and kind not in (Kind.ALONE, Kind.NUDGED):
             self._prober.has_seen_wrong_batch |= self._looks_off(answer, compared)
-        is_alone = kind is Kind.ALONE or (
-            answer.probe.purpose == "agreement" and answer.probe.samples == (samples[0],) * base
-        )
-        is_batch = answer.size > base and not self._layout.lists_entries
-        ran_as_meant = (
-            answer.is_sure if kind is Kind.BATCH else kind is Kind.TOGETHER and answer.as_sent is AsSent.MERGED
-        )
-        if predictions.terms and (is_alone or (is_batch and ran_as_meant)):
-            used = [(self.pool.entries[sample], row) for sample, row in zip(samples, rows, strict=True)]
-            if used := [(entry, row) for entry, row in used if entry.sample.source in predictions.expected]:
-                entries, outputs = zip(*used, strict=True)
-                found = self._measure.predictions(predictions.terms, entries, outputs, is_alone, answer.is_sure)
-                predictions.rows += (each if is_alone else replace(each, size=answer.size) for each in found)
-                for each in found if kind is Kind.ALONE and len(predictions.shown) < NAMED else ():
-                    for term in (term for term, (agreed, of) in each.marks.items() if agreed != of):
-                        predictions.shown[each.source] = evidence_alone(self._layout, entries[0], term.output)
+        is_alone = kind is Kind.ALONE or answer.probe.purpose == agreement.AGAIN
+        ran_as_meant = (kind, answer.as_sent) in ((Kind.BATCH, AsSent.SURE), (Kind.TOGETHER, AsSent.MERGED))
+        if is_alone or (is_batch and ran_as_meant and not self._layout.lists_entries):
+            self._predict(answer, dict(zip(samples, rows, strict=True)), is_alone)
+
+    def _predict(self, answer: Answer, rows: Mapping[int, Tensors], is_alone: bool) -> None:
+        """Note what the last row of each of the user's samples predicts."""
+        predictions = self._predictions
+        for sample, outputs in rows.items():
+            entry = self.pool.entries[sample]
+            if (source := entry.sample.source) not in predictions.expected:
+                continue
+            if marks := {
+                term: mark for term in predictions.terms or () if (mark := term.mark(outputs, entry.reference))
+            }:
+                predictions.rows.append(Prediction(source, answer.size, is_alone, answer.is_sure, marks))
+            differing = [term.output for term, (agreed, of) in marks.items() if agreed != of]
+            if differing and answer.probe.kind is Kind.ALONE and len(predictions.shown) < agreement.NAMED:
+                predictions.shown[source] = evidence_alone(self._layout, entry, differing[0])
 
     def _looks_off(self, answer: Answer, compared: Answer) -> bool:
         return answer.looks_off(self._limits) if answer.rows else compared.is_wrong(self._reference_limits)

@@ -140,8 +140,8 @@ def _check_recorded(
         # A fault may be too rare for one check to show, so only the sidecar's word clears an engine.
         recorder.judge(result, uses_tensorrt(model.config), may_clear=False)
         recorder.save_probed()
-        if result.verdict is Verdict.BATCH_DIVERGENT and result.safe_batch_size and not result.is_pipeline:
-            result = replace(result, cap_impact=recorder.impact(model.name, result.safe_batch_size))
+        if result.cap and not result.is_pipeline:
+            result = replace(result, cap_impact=recorder.impact(model.name, result.cap))
     return result
 
 

@@ -180,9 +180,10 @@ class Table:
         return {each.probe.size: each for each in batches if each.cause in causes}
 
     @property
-    def has_crashed(self) -> bool:
-        """More than once, on requests that were sent together."""
-        return sum(each.probe.kind is Kind.TOGETHER and each.cause is Cause.ERROR for each in self.refusals) > 1
+    def crash_when_together(self) -> str | None:
+        """Of requests that were sent together, if it came more than once."""
+        whys = [each.why for each in self.refusals if each.probe.kind is Kind.TOGETHER and each.cause is Cause.ERROR]
+        return whys[0] if whys[1:] else None
 
     def is_alone(self, answer: Answer) -> bool:
         return answer.probe.samples == answer.probe.samples[:1] * self.setup.base

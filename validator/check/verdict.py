@@ -1,20 +1,17 @@
 """The verdict is the worst result of any check in any case, and the safe size is the smallest."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
-from validator.check.case import CaseReport
+from validator.check import wording
 from validator.check.checks.accuracy import AGAINST_REFERENCE
-from validator.check.checks.base import TOO_BUSY, CheckResult, not_run
+from validator.check.checks.base import TOO_BUSY, not_run
 from validator.check.evaluate import WITH_REFERENCE, WITHOUT_REFERENCE
-from validator.errors import BucketError, BucketOutage, ReferenceUnusable
-from validator.judge.weigh import Reading, gravest
-from validator.probe.layout import Layout
-from validator.results import Evidence, ModelResult, ReferenceInfo, Verdict
+from validator.check.findings import Findings
+from validator.errors import BucketError, BucketOutage
+from validator.results import ModelResult, Verdict
 from validator.results.checks import CheckSummary, Gap, GapKind, Outcome
 from validator.settings import ModelSettings
-from validator.system.text import percent
 
 _ALIKE_IN_NOISE = (
     "Every sample gave much the same answer, as when a detector finds nothing in noise; give real `samples`"
@@ -26,148 +23,88 @@ _ALIKE_ON_SAMPLES = (
 _NOTHING = "There was nothing to compare: no batch above 1 ran, and there is no reference; set `reference`"
 
 
-@dataclass
-class Findings:
-    """Everything that a verdict rests on."""
-
-    layout: Layout
-    cases: list[CaseReport] = field(default_factory=list)
-    obstacles: list[CheckResult] = field(default_factory=list)
-    """Of the cases that could not begin."""
-    gaps: list[Gap] = field(default_factory=list)
-    agreement: CheckResult = field(default_factory=lambda: not_run("these outputs are not the model's own"))
-    disagreement: Evidence | None = None
-    reference: ReferenceInfo | None = None
-    reference_problem: ReferenceUnusable | None = None
-    reference_refusal: str = ""
-
-    def add(self, case: CaseReport) -> None:
-        """Only the worst case keeps its evidence, which holds whole batches."""
-        worst = max([*self.cases, case], key=lambda each: each.worst.rank)
-        self.cases = [each if each is worst else replace(each, evidence=None) for each in (*self.cases, case)]
-
-    def results(self, name: str | None = None) -> list[CheckResult]:
-        own = [result for case in self.cases for each, result in case.results.items() if name in (None, each)]
-        return own + [self.agreement] * (name in (None, "agreement")) + self.obstacles * (name is None)
-
-
 def conclude(blank: ModelResult, found: Findings, settings: ModelSettings, requires_reference: bool) -> ModelResult:
-    results = found.results()
-    worst, cap = max(results, key=lambda each: each.rank), _cap(results)
-    case = next((case for case in found.cases if case.worst is worst), None)
-    gaps, lacks_reference = _reference_gaps(found, settings, requires_reference, worst.has_failed)
-    if worst.is_troubled:
-        verdict = (
-            Verdict.SUSPECT if not worst.has_failed else Verdict.BATCH_DIVERGENT if worst.safe_size else Verdict.WRONG
-        )
-        summary, details = _describe(worst, case, found, cap)
+    worst, case = found.worst, found.worst_case
+    gaps, lacks_reference = _reference_gaps(found, settings, requires_reference)
+    if worst.has_failed:
+        verdict, lines = Verdict.BATCH_DIVERGENT if worst.safe_size else Verdict.WRONG, [*wording.trouble(found)]
+    elif worst.is_troubled:
+        verdict, lines = Verdict.SUSPECT, [*wording.trouble(found)]
     elif obstacle := worst.summary if worst.blocks_pass else _why_no_pass(found) or lacks_reference:
-        verdict, summary, details = Verdict.INCONCLUSIVE, obstacle, []
+        verdict, lines = Verdict.INCONCLUSIVE, [obstacle]
     else:
-        verdict, (summary, *details) = Verdict.HEALTHY, _how_close(found)
+        verdict, lines = Verdict.HEALTHY, [*wording.closeness(found)]
     evidence = case.evidence if case else found.disagreement if worst.has_failed else None
-    failing_sample = evidence.failing_sample if evidence and worst.is_troubled else ""
-    agreement = found.agreement.agreement
-    details += [f"The failing sample is {failing_sample}"] * bool(failing_sample)
-    details += [str(agreement).capitalize()[:1] + str(agreement)[1:] + "."] * bool(
-        agreement and worst is not found.agreement
+    failing_sample = (evidence.failing_sample or None) if evidence else None
+    summary, *details = dict.fromkeys(
+        f"{line.removesuffix('.')}." for line in (*lines, *wording.remarks(found, failing_sample))
     )
-    all_gaps = [
-        *_gaps_of_cases(found),
-        *(gap for each in (*found.obstacles, found.agreement) for gap in each.gaps),
-        *found.gaps,
-        *gaps,
-    ]
-    details += (f"{gap.why}." for gap in all_gaps if not gap.what)
-    capping = [
-        (case, each)
-        for case in found.cases
-        for each in case.results.values()
-        if each.safe_size and each.safe_size == case.cap
-    ]
-    is_divergent, intermittent = verdict is Verdict.BATCH_DIVERGENT, sorted(_intermittent(found))
-    batched = _telling(found, ("batch", "merged", "batch_precision"))
-    alone = _telling(found, ("accuracy",))
-    against = [case.worst_against_reference for case in found.cases if case.worst_against_reference is not None]
-    return replace(
+    result = replace(
         blank,
         verdict=verdict,
         summary=summary,
-        details=tuple(dict.fromkeys(details)),
-        gaps=tuple(dict.fromkeys(gap for gap in all_gaps if gap.what)),
-        checks=tuple(_summary(name, found, cap) for name in (*WITHOUT_REFERENCE, *WITH_REFERENCE, "agreement")),
-        covered=tuple(case.covered for case in found.cases),
-        safe_batch_size=blank.max_batch_size
-        if not verdict.faulty
-        else cap
-        if is_divergent and found.layout.declared
-        else None,
-        unproven=is_divergent
-        and found.layout.declared
-        and all(each.unproven for _, each in capping if each.safe_size == cap)
-        and any(each.safe_size == cap for _, each in capping),
-        provisional=is_divergent and all(each.provisional or not case.is_right_alone for case, each in capping),
-        needs_merge=any(each.needs_merge for each in results),
+        details=tuple(details),
+        gaps=tuple(dict.fromkeys((*found.all_gaps(), *gaps))),
+        checks=tuple(_summary(name, found) for name in (*WITHOUT_REFERENCE, *WITH_REFERENCE, "agreement")),
+        covered=tuple(each.covered for each in found.cases),
+        needs_merge=any(each.needs_merge for each in found.results),
         blames_export=worst.blames_export,
-        sizes_confirmed=tuple(sorted({size for case in found.cases for size in case.sizes_confirmed})),
-        sizes_wrong=tuple(sorted({*intermittent, *(size for each in results for size in each.sizes_wrong)})),
-        gross_errors=tuple(intermittent) if verdict is Verdict.SUSPECT else (),
-        sizes_in_doubt=tuple(
-            sorted({size for each in results for size in each.sizes_in_doubt if verdict is Verdict.SUSPECT})
-        ),
-        batch_divergence=batched.error if batched else None,
-        batch_limit=batched.limit.fault if batched else None,
-        reference=found.reference,
-        reference_divergence=max(against + ([alone.error] if alone else []), default=None),
-        reference_limit=alone.limit.fault if alone else None,
-        errored=any(each.errored for each in results) or found.reference_problem is not None,
-        measurements=tuple(each for case in found.cases for each in case.measurements),
+        errored=any(each.errored for each in found.results) or found.reference_problem is not None,
         evidence=evidence,
-        failing_sample=failing_sample or None,
-        agreement=agreement,
+        failing_sample=failing_sample,
+        agreement=found.agreement.agreement,
+    )
+    return _with_errors(_with_cap(_with_sizes(result, found), found), found)
+
+
+def _with_sizes(result: ModelResult, found: Findings) -> ModelResult:
+    # `batch_precision` sees the same requests as `batch`, and none may count twice.
+    own = (each for case in found.cases for name, each in case.results.items() if name != "batch_precision")
+    intermittent, is_suspect = (
+        sorted(size for each in own for size in each.intermittent),
+        result.verdict is Verdict.SUSPECT,
+    )
+    return replace(
+        result,
+        sizes_confirmed=_union(case.sizes_confirmed for case in found.cases),
+        sizes_wrong=_union([intermittent, *(each.sizes_wrong for each in found.results)]),
+        sizes_in_doubt=_union(each.sizes_in_doubt for each in found.results) if is_suspect else (),
+        gross_errors=tuple(intermittent) if is_suspect else (),
     )
 
 
-def _cap(results: Sequence[CheckResult]) -> int | None:
-    """It stays below any size that is in doubt."""
-    caps = [each.safe_size for each in results if each.safe_size]
-    return min([*caps, *(size - 1 for each in results for size in each.sizes_in_doubt)]) if caps else None
+def _with_cap(result: ModelResult, found: Findings) -> ModelResult:
+    if result.verdict is not Verdict.BATCH_DIVERGENT:
+        return replace(result, safe_batch_size=None if result.verdict.faulty else result.max_batch_size)
+    capping = [(case, each) for case in found.cases for each in case.results.values() if each.safe_size]
+    lowest = [each for _, each in capping if each.safe_size == found.cap]
+    return replace(
+        result,
+        safe_batch_size=found.cap if found.layout.declared else None,
+        unproven=found.layout.declared and bool(lowest) and all(each.unproven for each in lowest),
+        provisional=all(
+            each.provisional or not case.is_right_alone for case, each in capping if each.safe_size == case.cap
+        ),
+    )
 
 
-def _intermittent(found: Findings) -> Iterator[int]:
-    """Checks that differ only in their limits see the same requests."""
-    for case in found.cases:
-        yield from (
-            size for name, each in case.results.items() if name != "batch_precision" for size in each.intermittent
-        )
+def _with_errors(result: ModelResult, found: Findings) -> ModelResult:
+    merging = ["merged"] if any(each.is_troubled for each in found.results_of("merged")) else []
+    batched, alone = found.reading_of("batch", *merging, "batch_precision"), found.reading_of("accuracy")
+    against = [alone.error if alone else None, *(case.worst_against_reference for case in found.cases)]
+    return replace(
+        result,
+        batch_divergence=batched.error if batched else None,
+        batch_limit=batched.limit.fault if batched else None,
+        reference=found.reference,
+        reference_divergence=max((error for error in against if error is not None), default=None),
+        reference_limit=alone.limit.fault if alone else None,
+        measurements=tuple(each for case in found.cases for each in case.measurements),
+    )
 
 
-def _describe(worst: CheckResult, case: CaseReport | None, found: Findings, cap: int | None) -> tuple[str, list[str]]:
-    summary, details, declared = f"{worst.summary}.", [], found.layout.declared
-    if reading := worst.reading:
-        inputs = f"With {case.label}, in" if case and case.label else "In"
-        row = f", row {reading.row.position}" * (reading.row.size > 1)
-        passed = reading.limit.fault if reading.error > reading.limit.fault else reading.limit.suspect
-        limit = f"; the limit is {percent(passed)}" if math.isfinite(reading.error) else ""
-        details.append(f"{inputs} output {reading.key.output}{row}{limit}.")
-    details += (f"{each}." for each in worst.details)
-    if worst.safe_size and declared:
-        summary += f" Safe batch size: {cap}."
-        details += [
-            f"The safe size stays below {worst.safe_size + 1 if cap is None else cap + 1}, which is in doubt."
-        ] * (cap != worst.safe_size)
-    elif worst.safe_size:
-        summary += f" Clients must send at most {cap} at a time."
-        details.append("Its max_batch_size is 0, so no cap can contain it.")
-    elif worst.has_failed:
-        summary += " No cap cures that."
-        capping = min(
-            (each for each in found.results() if each.safe_size), key=lambda each: each.safe_size or 0, default=None
-        )
-        details += (
-            [f"It has a second fault, which a cap of {cap} cures. {capping.summary}."] if capping and declared else []
-        )
-    return summary, details
+def _union(sizes: Iterable[Iterable[int]]) -> tuple[int, ...]:
+    return tuple(sorted(set[int]().union(*sizes)))
 
 
 def _why_no_pass(found: Findings) -> str:
@@ -186,72 +123,32 @@ def _why_no_pass(found: Findings) -> str:
     return whys[0]
 
 
-def _how_close(found: Findings) -> list[str]:
-    batched, alone = _telling(found, ("batch", "batch_precision")), _telling(found, ("accuracy",))
-    largest = max(size for case in found.cases for size in case.covered.batch_sizes)
-    base = min(case.setup.base for case in found.cases)
-    yardstick = "the same samples alone" if base == 1 else f"the same samples in row 0 of batch {base}"
-    lines = [f"Batches up to {largest} are within {percent(batched.error)} of {yardstick}."] if batched else []
-    return lines + ([f"Alone it is within {percent(alone.error)} of the reference."] if alone else []) or [
-        "It passed every check that could run."
-    ]
-
-
-def _telling(found: Findings, names: Sequence[str]) -> Reading | None:
-    """For a fault, at the smallest size."""
-    results = [
-        each
-        for name in names
-        for each in found.results(name)
-        if each.reading and (each.is_troubled or name != "merged")
-    ]
-    worst = max(results, key=lambda each: each.rank, default=None)
-    return worst.reading if worst and worst.has_failed else gravest(each.reading for each in results)
-
-
-def _summary(name: str, found: Findings, cap: int | None) -> CheckSummary:
-    worst = max(
-        found.results(name), key=lambda each: (each.outcome.gravity, each.rank), default=not_run("no case could begin")
-    )
+def _summary(check: str, found: Findings) -> CheckSummary:
+    results = found.results_of(check) or [not_run("no case could begin")]
+    worst = max(results, key=lambda each: (each.outcome.gravity, each.rank))
     if worst.outcome is Outcome.NOT_RUN:
-        return CheckSummary(name, worst.outcome, why=worst.summary)
+        return CheckSummary(check, worst.outcome, why=worst.summary)
     error, limit = (worst.reading.error, worst.reading.limit.fault) if worst.reading else (None, None)
-    if name == "agreement" and worst.agreement:
+    if worst.agreement:
         error, limit = 1 - worst.agreement.ratio, worst.allowed
-    cures = found.layout.declared and any(each.safe_size for each in found.results(name))
-    return CheckSummary(name, worst.outcome, error, limit, safe_batch_size=cap if cures else None)
+    is_cured = found.layout.declared and any(each.safe_size for each in results)
+    return CheckSummary(check, worst.outcome, error, limit, safe_batch_size=found.cap if is_cured else None)
 
 
-def _gaps_of_cases(found: Findings) -> Iterator[Gap]:
-    """What every case left out is said once. Beside a fault, only what is still open matters."""
-    own = [[*(gap for each in case.results.values() for gap in each.gaps), *case.gaps] for case in found.cases]
-    thorough = [
-        gaps for gaps, case in zip(own, found.cases, strict=True) if case.setup.is_thorough and not case.setup.is_mixed
-    ]
-    for gaps, case in zip(own, found.cases, strict=True):
-        for gap in gaps:
-            is_general = not (case.label and gap.what) or all(gap in other for other in thorough)
-            yield gap if is_general else replace(gap, what=f"{gap.what} of {case.label}")
-
-
-def _reference_gaps(
-    found: Findings, settings: ModelSettings, is_required: bool, is_faulty: bool
-) -> tuple[list[Gap], str]:
+def _reference_gaps(found: Findings, settings: ModelSettings, is_required: bool) -> tuple[list[Gap], str]:
     """Also why there can be no pass: a reference that was named, required or out of reach must have run."""
+    accuracy, is_faulty = found.results_of("accuracy"), found.worst.has_failed
     if problem := found.reference_problem:
         why = f"the reference did not run: {problem}"
         if isinstance(problem, BucketOutage) and is_faulty:  # This reason outlasts the outage.
             why = "its bucket could not be read at the time"
-        insisted = settings.reference or (is_required and not found.reference) or isinstance(problem, BucketError)
-        return [Gap(AGAINST_REFERENCE, why, GapKind.REFERENCE)], f"The reference did not run: {problem}" * bool(
-            insisted
-        )
-    if found.reference and any(each.outcome is not Outcome.NOT_RUN or each.gaps for each in found.results("accuracy")):
+        is_insisted = settings.reference or (is_required and not found.reference) or isinstance(problem, BucketError)
+        obstacle = f"The reference did not run: {problem}" if is_insisted else ""
+    elif not found.reference:
+        why = "there is no reference" + ("" if is_faulty else ", so an engine that is wrong at every size would pass")
+        obstacle = "A reference is required and none was found; set `reference`" if is_required else ""
+    elif any(each.outcome is not Outcome.NOT_RUN or each.gaps for each in accuracy) or not accuracy:
         return [], ""
-    if found.reference:
-        why = max(found.results("accuracy"), key=lambda each: each.blocks_case).summary
-        return [Gap(AGAINST_REFERENCE, why, GapKind.REFERENCE)], why
-    why = "there is no reference" + ", so an engine that is wrong at every size would pass" * (not is_faulty)
-    return [
-        Gap(AGAINST_REFERENCE, why, GapKind.REFERENCE)
-    ], "A reference is required and none was found; set `reference`" * is_required
+    else:
+        why = obstacle = max(accuracy, key=lambda each: each.blocks_case).summary
+    return [Gap(AGAINST_REFERENCE, why, GapKind.REFERENCE)], obstacle

@@ -1,4 +1,4 @@
-"""Where rounding ends and a fault begins. docs/verdicts.md gives the measurements behind each constant."""
+"""Where rounding ends and a fault begins. docs/tolerances.md gives the measurements behind each constant."""
 
 import math
 from collections.abc import Mapping
@@ -35,7 +35,8 @@ _IN_BATCH = Limit(0.03, 0.15)
 """Healthy engines move by up to 0.028 in a batch."""
 _NUDGE_TIMES, _LEAST_FAULT = 10, 0.06
 """A healthy engine's error in a batch is at most 0.9 times what a nudge changes, and a miscompiled one's 165 times."""
-_PART_NUDGE_TIMES = 4
+_NUDGE_TIMES_IN_DOUBT = {Statistic.WHOLE: 2, Statistic.PART: 4}
+"""What one step of rounding also does is no cause for doubt. In a sensitive network it moves some part far."""
 _SAME_ANSWER, _SAME_SHARE_OF_ERROR = 0.015, 1 / 20
 _FIXED = {
     None: Limit(0.06, 0.18),
@@ -92,9 +93,10 @@ def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSett
         )
     )
     fault = min(max(_NUDGE_TIMES * nudge, least), most) if nudge else most
-    if key.statistic is Statistic.PART:  # In a sensitive network any rounding moves some part far.
-        suspect = max(suspect, _PART_NUDGE_TIMES * nudge)
-    return Limit(suspect, max(suspect, fault))
+    suspect = max(suspect, _NUDGE_TIMES_IN_DOUBT[key.statistic] * nudge)
+    return (
+        Limit(min(suspect, fault), fault) if key.statistic is Statistic.WHOLE else Limit(suspect, max(suspect, fault))
+    )
 
 
 def precision_limit(key: Key, own_error: float, grain: Grain, settings: ModelSettings) -> Limit:

@@ -56,6 +56,10 @@ def plan_sweep(sizes: Iterable[int], base: int, pool: int, instances: int, rng: 
             plan.append(Batch((size % pool,) * size))
         if size < sizes[-1]:
             plan.append(_mixed(size, pool, rng))
+    # Many faults spare row 0, and may show on one sample only.
+    while sizes[-1] > 1 and (missed := set(range(pool)).difference(*(batch.samples[1:] for batch in plan))):
+        order = sorted(range(pool), key=lambda sample: sample not in missed)
+        plan.append(Batch(tuple(order[(row - 1) % pool] for row in range(sizes[-1]))))
     return plan
 
 

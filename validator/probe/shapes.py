@@ -74,13 +74,10 @@ def one_axis_at_a_time(specs: Sequence[TensorSpec], constraints: InputConstraint
         return []
     short = min(_LENGTHS.get(_most_lengths(specs), _VOLUME_LENGTHS))
     usual = ShapeChoice(short).resolve(specs, constraints)
-    longer = ShapeChoice(max(short, *(usual[spec.name][axis] for spec, axis in axes)) + _STEP).resolve(
-        specs, constraints
-    )
-    by_place, by_name = (
-        defaultdict[object, list[tuple[TensorSpec, int]]](list),
-        defaultdict[object, list[tuple[TensorSpec, int]]](list),
-    )
+    length = max(short, *(usual[spec.name][axis] for spec, axis in axes)) + _STEP
+    longer = ShapeChoice(length).resolve(specs, constraints)
+    by_place: dict[int, list[tuple[TensorSpec, int]]] = defaultdict(list)
+    by_name: dict[str | None, list[tuple[TensorSpec, int]]] = defaultdict(list)
     for spec, axis in axes:
         by_place[_length_axes(spec)[::-1].index(axis)].append((spec, axis))
         by_name[spec.dim_names[axis] if spec.dim_names else None].append((spec, axis))

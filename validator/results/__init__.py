@@ -199,7 +199,7 @@ class ModelResult:
 
     @property
     def one_line(self) -> str:
-        return " ".join(self.lines)
+        return " ".join(f"{line.removesuffix('.')}." for line in self.lines)
 
     @property
     def unchecked(self) -> tuple[str, ...]:

@@ -55,13 +55,10 @@ def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[Chec
     reading = weigh(rows_of([*alone, *again]), limits, available)
     if reading and reading.grade and reading.error > reading.limit.fault:
         if not is_fault(reading):
-            yield [
-                table.alone(sample, "finite", turn) for sample in sorted(broken)[:1] for turn in range(WITNESSES - 1)
-            ]
-        is_settled = is_fault(reading) and is_gross(reading.key, reading.error, reading.limit)
-        yield [
-            _fresh(table, number) for number in range(1, 1 if is_settled else 2 if is_fault(reading) else MOST_ROUNDS)
-        ]
+            yield [table.alone(min(broken), "finite", turn) for turn in range(WITNESSES - 1) if broken]
+            yield [_fresh(table, number) for number in range(1, MOST_ROUNDS)]
+        elif not is_gross(reading.key, reading.error, reading.limit):
+            yield [_fresh(table, 1)]
     if reading and is_fault(reading):
         return _wrong(reading, table, comparison, limits)
     if not earlier["batch"].has_failed and (earlier["batch"] is batch.NO_YARDSTICK or len(merged) >= WITNESSES):
@@ -72,10 +69,11 @@ def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[Chec
     gap = Gap(f"{len(merged)} of the samples alone", "they were wrong, but Triton merged them with clients'")
     gaps = (gap,) if merged and not earlier["batch"].has_failed else ()
     if reading and reading.grade:
-        result = doubt("against the reference", reading, "set `precision` or `limits`", setup.is_real)
+        result = doubt("against the reference", reading, "set `precision` or `limits`", setup)
         return replace(result, gaps=gaps, intermittent=(yield from intermittent(table, [*alone, *repeats], limits)))
     if reading and reading.key.statistic is Statistic.WHOLE and _says_nothing(reading, table):
-        why = f"Rounding alone moves its answers to these inputs by {percent(reading.error)}; give real `samples`"
+        advice = "use other `samples`" if setup.settings.samples else "give real `samples`"
+        why = f"Rounding alone moves its answers to these inputs by {percent(reading.error)}; {advice}"
         return replace(not_run(why), blocks_case=True)
     if reading or (first and not merged):
         return CheckResult(Outcome.PASSED, reading=reading, gaps=gaps)

@@ -1,17 +1,19 @@
 """`agreement`: on the user's samples, the engine predicts what the reference does."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from validator.check.checks.base import Asking, CheckResult, Results, need_after
-from validator.check.table import Kind, Need, Prediction, Predictions, Probe, Table
+from validator.check.table import Need, Prediction, Predictions, Probe, Table
 from validator.judge.agreement import Tally
 from validator.probe.batches import covering
-from validator.results import Agreement
+from validator.results import Agreement, Evidence
 from validator.results.checks import Gap, Outcome
 
 NAMED = 5
+AGAIN = "agreement"
+"""The purpose of a probe that asks for a prediction alone once more."""
 _REPEATS_IF_UNSURE = 4
 
 
@@ -23,42 +25,53 @@ def ask(table: Table, predictions: Predictions, earlier: Results) -> Asking[None
     alone, sure = _alone(predictions, False), {row.source for row in predictions.rows if row.is_alone and row.is_sure}
     unsure = [number for source, number in predictions.numbers.items() if alone.differs(source) and source not in sure]
     for turn in range(_REPEATS_IF_UNSURE):
-        yield [table.alone(number, "agreement", turn, need_after(earlier)) for number in unsure]
+        yield [table.alone(number, AGAIN, turn, need_after(earlier)) for number in unsure]
     size, numbers = _size_to_count(earlier.values()), list(predictions.numbers.values())
     for start in range(0, len(numbers), table.setup.pool) if size and not table.setup.is_mixed else ():
         batches = covering(size, numbers[start : start + table.setup.pool], at_least=1)
-        yield [Probe(batch.samples, Kind.BATCH, "agreement", need=Need.LATER) for batch in batches]
+        yield [Probe(batch.samples, need=Need.LATER) for batch in batches]
 
 
-def check(predictions: Predictions, others: Iterable[CheckResult]) -> CheckResult:
-    """Over all cases. Below `min_agreement` it fails only if no missing answer could lift it."""
-    minimum, total, others = predictions.minimum, len(predictions.expected), list(others)
+def check(predictions: Predictions, others: Sequence[CheckResult]) -> CheckResult:
+    """Once, over all cases. Beside a fault in batches, it shows the agreement in those."""
+    minimum, total = predictions.minimum, len(predictions.expected)
     if not predictions.terms:
         return _unapplied(_why_none(predictions), minimum)
-    alone = shown = _alone(predictions, only_sure=any(each.safe_size or each.sizes_in_doubt for each in others))
-    agreements, result = (
-        alone.agreements(),
-        CheckResult(Outcome.PASSED, allowed=None if minimum is None else 1 - minimum),
-    )
-    for term, agreement in agreements.items() if minimum is not None else ():
-        assert minimum is not None
+    shown = _alone(predictions, only_sure=any(each.safe_size or each.sizes_in_doubt for each in others))
+    if (result := _held_to(minimum, shown, total)).has_failed:
+        return result
+    size = _size_to_count(others)
+    if in_batches := [row for row in predictions.rows if row.size == size]:
+        shown = _tally(predictions, in_batches, size)
+    if shown.answered < total:
+        left = Gap(f"predictions on {total - shown.answered} of {total} samples", "they were not sent, or not answered")
+        result = replace(result, gaps=(*result.gaps, left))
+    lowest = min(shown.agreements().values(), key=lambda each: each.ratio, default=None)
+    return replace(result, agreement=lowest and _named(lowest))
+
+
+def _held_to(minimum: float | None, alone: Tally, total: int) -> CheckResult:
+    """It fails only if no missing answer could lift it, and passes only if none could sink it."""
+    if not (agreements := alone.agreements()):
+        return _unapplied("no sample was answered alone with a prediction to count", minimum)
+    if minimum is None:
+        return CheckResult(Outcome.PASSED)
+    result = CheckResult(Outcome.PASSED, allowed=1 - minimum)
+    for term, agreement in agreements.items():
         covered = (alone.answered / total) ** (2 if term.ranks_samples else 1)
         if _is_below(1 - (1 - agreement.ratio) * covered, minimum):
             summary = f"Too few predictions are right: {agreement}, below the `min_agreement` of {100 * minimum:g}%"
-            sizes = frozenset([alone.size])
-            return CheckResult(
-                Outcome.FAILED, summary, sizes_wrong=sizes, agreement=_named(agreement), allowed=1 - minimum
-            )
+            failure = CheckResult(Outcome.FAILED, summary, sizes_wrong=frozenset([alone.size]), allowed=1 - minimum)
+            return replace(failure, agreement=_named(agreement))
         if _is_below(agreement.ratio * covered, minimum):
             result = _unapplied("too few samples were answered alone", minimum)
-    if not agreements:
-        result = _unapplied("no sample was answered alone with a prediction to count", minimum)
-    if size := _size_to_count(others):
-        seen = [row for row in predictions.rows if row.size == size]
-        shown = _tally(predictions, seen, size) if seen else alone
-    left = Gap(f"predictions on {total - shown.answered} of {total} samples", "they were not sent, or not answered")
-    lowest = min(shown.agreements().values(), key=lambda each: each.ratio, default=None)
-    return replace(result, agreement=lowest and _named(lowest), gaps=result.gaps + (left,) * (shown.answered < total))
+    return result
+
+
+def evidence(predictions: Predictions, result: CheckResult) -> Evidence | None:
+    """A sample whose prediction differs, and if possible one that the result names."""
+    sources = (*(result.agreement.differing if result.agreement else ()), *predictions.shown)
+    return next((predictions.shown[source] for source in sources if source in predictions.shown), None)
 
 
 def _size_to_count(results: Iterable[CheckResult]) -> int:

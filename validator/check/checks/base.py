@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from validator.check.table import Need, Probe
+from validator.check.table import Need, Probe, Setup
 from validator.judge.outputs import Statistic
 from validator.judge.weigh import Reading
 from validator.results import Agreement
@@ -89,10 +89,10 @@ def off_by(reading: Reading) -> str:
     return f"{part} off by {percent(reading.error)}"
 
 
-def doubt(where: str, reading: Reading, remedy: str, is_real: bool) -> CheckResult:
+def doubt(where: str, reading: Reading, remedy: str, setup: Setup) -> CheckResult:
     """`remedy` settles an error between the two limits."""
     if reading.error > reading.limit.fault:
-        samples = "add other `samples`" if is_real else "give real `samples`"
+        samples = "add other `samples`" if setup.settings.samples else "give real `samples`"
         advice = f"Too few inputs showed it to prove a fault. To settle it, {samples}"
     else:
         advice = f"That is more than rounding usually gives, and less than proves a fault. To settle it, {remedy}"

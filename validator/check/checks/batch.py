@@ -63,12 +63,8 @@ def _with_side(result: CheckResult, fault: Reading, sizes: Sizes) -> Asking[Chec
         return result
     # Labels and lists may rightly be empty for every probe.
     is_floats = key.statistic is not Statistic.SHARE or key.output in table.setup.floats
-    if (
-        len(alone) == 1
-        and len(samples) > max(1, len({row.sample for row in rows}) / 2)
-        and is_floats
-        and not batches_ignore_inputs
-    ):
+    is_most = len(samples) > max(1, len({row.sample for row in rows}) / 2)
+    if len(alone) == 1 and is_most and is_floats and not batches_ignore_inputs:
         summary = f"Wrong alone: output {key.output} is the same for every sample, and in a batch it is not"
         return CheckResult(result.outcome, summary, fault, sizes_wrong=frozenset([1]))
     return replace(result, unproven=True)

@@ -29,7 +29,7 @@ def limits_of(table: Table, comparison: Comparison) -> tuple[Limits, Collection[
         if len(rows) >= POOL and key.statistic is not Statistic.SHARE:
             own = precision_limit(key, level(rows, key) or 0.0, grain, table.setup.settings)
             calibrated |= {key} if own.fault <= limits[key].fault else set()
-            limits[key] = Limit(*(min(each, limits[key].fault) for each in own))
+            limits[key] = Limit(*map(min, own, limits[key]))
     return limits, calibrated
 
 
@@ -44,7 +44,7 @@ def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[Chec
         yield [Probe(tuple(range(POOL)), Kind.ALONE)]
     sizes = Sizes(table, table.answers, *limits_of(table, comparison))
     result = yield from sizes.search("set `limits.batch`")
-    if not (result.has_failed or earlier["merged"].has_failed):
+    if merged.can_tell(earlier) and not (result.has_failed or earlier["merged"].has_failed):
         together = yield from merged.search(sizes)
         result = together if together.outcome.gravity > max(result.outcome.gravity, 1) else result
     return replace(result, gaps=())

@@ -18,7 +18,7 @@ from validator.results.checks import Gap, GapKind, Outcome
 
 _SAME_ANSWER = 1e-3
 _FAR_LESS = 1 / 20
-_IN_BATCHES = ("batch", "batch_precision")
+_ALONE, _IN_BATCHES = ("repeatable", "accuracy"), ("batch", "batch_precision")
 _MAY_BE_TOKENS = "Its rows affect each other, which is right for tokens and wrong for a batch; give it a `reference`"
 _UNLESS_NO_BATCH = "If its leading dimension is not a batch, set `batch_axis: false` or give it a `reference`"
 _EXPORT = "Its ONNX file does the same, so the export is at fault, and a rebuild will not help"
@@ -26,12 +26,14 @@ _EXPORT = "Its ONNX file does the same, so the export is at fault, and a rebuild
 
 def apply(table: Table, comparison: Comparison, results: Results) -> Asking[Results]:
     """Raises `NotABatchAxis` if the reference shows that the leading dimension is none."""
-    if comparison.samples and (results["repeatable"].is_troubled or results["accuracy"].is_troubled):
+    # Only ONNX Runtime can show a design. Another engine may have the same fault.
+    if comparison.is_onnx_runtime and comparison.samples and any(results[name].is_troubled for name in _ALONE):
         again = yield from _on_reference(comparison, (min(comparison.samples),), Need.ALWAYS)
         for key in (key for key in comparison.grains if key.statistic is not Statistic.PART):
             if (level(again, key) or 0) > _SAME_ANSWER:
                 why = f"Output {key.output} is random by design, in the reference too; `ignore` it"
-                return dict.fromkeys(results, replace(not_run(why), blocks_pass=True))
+                moot = replace(not_run(why), blocks_pass=True)
+                return {name: moot for name in results if name != "finite"}
     changed = dict(results)
     for name in _IN_BATCHES:
         if (result := results[name]).is_troubled and (reading := result.reading) and not result.needs_merge:
@@ -50,7 +52,7 @@ def _mind_the_axis(result: CheckResult, reading: Reading, table: Table, comparis
     setup, layout = table.setup, table.setup.layout
     samples = tuple(row % setup.pool for row in range(reading.row.size))
     rows: list[Row] = []
-    if comparison.is_onnx_runtime:  # Another engine may have the same fault.
+    if comparison.is_onnx_runtime:
         rows = yield from _on_reference(comparison, samples, Need.LATER if layout.declared else Need.ALWAYS)
     is_surely_batch = layout.declared or _ignores_inputs(reading, table) or (layout.lists_entries and setup.lists_vary)
     if rows:

@@ -20,7 +20,7 @@ def check(table: Table, earlier: Results) -> Asking[CheckResult]:
         return CheckResult(Outcome.PASSED)
     if not (is_fault(reading) and _is_beyond_chance(broken)):
         yield [table.alone(broken[0].rows[0].sample, "finite", turn) for turn in range(WITNESSES - 1)]
-        return doubt("alone", reading, "", table.setup.is_real)
+        return doubt("alone", reading, "", table.setup)
     sizes = frozenset([table.setup.base])
     return CheckResult(Outcome.FAILED, f"Wrong even alone: {off_by(reading)}", reading, sizes_wrong=sizes)
 

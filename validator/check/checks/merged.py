@@ -5,7 +5,6 @@ from dataclasses import replace
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
-from validator.check.checks.repeatable import is_unstable
 from validator.check.checks.sizes import Sizes
 from validator.check.table import Cause, Kind, Probe, Table, rows_of
 from validator.judge.weigh import Reading, is_fault, weigh_unconfirmed
@@ -19,9 +18,15 @@ _ROUNDS_IF_RIGHT = 6
 
 
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
-    if earlier["batch"].has_failed or earlier["batch"] is batch.NO_YARDSTICK or is_unstable(earlier["repeatable"]):
+    if not can_tell(earlier):
         return not_run("an earlier check left nothing to compare with")
     return (yield from search(Sizes(table, table.answers, batch.limits_of(table))))
+
+
+def can_tell(earlier: Results) -> bool:
+    """Requests that are sent together make batches, and overlap, so both must be right first."""
+    has_failed = earlier["batch"].has_failed or earlier["repeatable"].has_failed
+    return not has_failed and earlier["batch"] is not batch.NO_YARDSTICK
 
 
 def search(sizes: Sizes) -> Asking[CheckResult]:
@@ -50,15 +55,11 @@ def search(sizes: Sizes) -> Asking[CheckResult]:
     has_clients = any(each.clients for each in sizes.merged)
     # Clients may have made a size that rounds worse than any of ours.
     if reading and reading.grade and (reading.error > reading.limit.fault or not has_clients):
-        result = doubt("among other requests", reading, "set `limits.batch`", setup.is_real)
+        result = doubt("among other requests", reading, "set `limits.batch`", setup)
         details = ("To settle it, run `canary`, which has no clients",) if has_clients else result.details
-        return replace(
-            result, details=details, intermittent=(yield from intermittent(table, sizes.merged, sizes.limits))
-        )
-    if table.has_crashed:
-        crash = next(
-            each.why for each in table.refusals if each.probe.kind is Kind.TOGETHER and each.cause is Cause.ERROR
-        )
+        struck = yield from intermittent(table, sizes.merged, sizes.limits)
+        return replace(result, details=details, intermittent=struck)
+    if crash := table.crash_when_together:
         return replace(not_run(f"Requests that were sent together failed: {crash}"), blocks_pass=True, errored=True)
     if clients_did_it or any(each.as_sent is AsSent.MERGED for each in together):
         return CheckResult(Outcome.PASSED, reading=reading)

@@ -27,9 +27,8 @@ def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     if serial.has_failed or not table.setup.overlaps:
         return serial
     overlapping = yield from _overlapping(table, limits)
-    return (
-        overlapping if overlapping.outcome.gravity > serial.outcome.gravity else replace(serial, gaps=overlapping.gaps)
-    )
+    is_graver = overlapping.outcome.gravity > serial.outcome.gravity
+    return overlapping if is_graver else replace(serial, gaps=overlapping.gaps)
 
 
 def is_unstable(result: CheckResult) -> bool:
@@ -60,14 +59,13 @@ def _one_at_a_time(table: Table, limits: Limits) -> Asking[CheckResult]:
     if not reading.grade:
         return CheckResult(Outcome.PASSED, reading=reading)
     few = _ANSWERS_OF_AN_INSTANCE * instances
-    if _is_confirmed(reading, repeats, limits) or _samples_that_keep_changing(few, repeats, limits) >= min(
-        2, table.available
-    ):
+    keeps_changing = _samples_that_keep_changing(few, repeats, limits) >= min(2, table.available)
+    if keeps_changing or _is_confirmed(reading, repeats, limits):
         return _unstable(reading, table)
     for number in range(MOST_ROUNDS if reading.error > reading.limit.fault else 1):
         yield [table.alone(sample, "repeat", turn) for sample in table.round(number) for turn in range(2)]
     yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in range(few + POOL) for sample in samples]
-    result = doubt("when a request is sent again", reading, "set `limits.batch`", setup.is_real)
+    result = doubt("when a request is sent again", reading, "set `limits.batch`", setup)
     return replace(result, intermittent=(yield from intermittent(table, repeats, limits)))
 
 
@@ -79,10 +77,8 @@ def _is_confirmed(reading: Reading, repeats: Sequence[Answer], limits: Limits) -
 
 def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Limits) -> int:
     """They have had more than a few answers, with the first. Only whole rows count, as a tie moves a part far."""
-    whole, variants = (
-        {key: limit for key, limit in limits.items() if key.statistic is Statistic.WHOLE},
-        defaultdict(set),
-    )
+    whole = {key: limit for key, limit in limits.items() if key.statistic is Statistic.WHOLE}
+    variants = defaultdict(set)
     for row in rows_of(each for each in repeats if each.looks_off(whole)):
         variants[row.sample].add(row.variant)
     return sum(len(seen - {0}) >= few for seen in variants.values())
@@ -116,7 +112,7 @@ def _overlapping(table: Table, limits: Limits) -> Asking[CheckResult]:
             return CheckResult(Outcome.FAILED, summary, reading, details=("One instance may be right: try `count: 1`",))
         reading = weigh_unconfirmed(rows_of(answers), limits, table.available) or reading
         if reading.grade:
-            return doubt("while requests overlap", reading, "set `limits.batch`", table.setup.is_real)
+            return doubt("while requests overlap", reading, "set `limits.batch`", table.setup)
         return CheckResult(Outcome.PASSED, reading=reading)
     gap = Gap(_OVERLAPS, "a check under a cap can try them", GapKind.OPEN)
     return not_run("", gap if is_batch_fault else Gap(_OVERLAPS, "ours could not be sent at once and unmerged"))

@@ -72,7 +72,7 @@ class Sizes:
         sizes = yield from intermittent(self.table, batches, self.limits)
         gaps, errors = tuple(self._gaps()), self.table.refused(Cause.ERROR)
         if reading and reading.grade:
-            result = doubt(f"in batches of {reading.row.size}", reading, remedy, self.table.setup.is_real)
+            result = doubt(f"in batches of {reading.row.size}", reading, remedy, self.table.setup)
             return replace(result, gaps=gaps, sizes_in_doubt=self._in_doubt(), intermittent=sizes, errored=bool(errors))
         if errors:
             return replace(not_run(errors[min(errors)].why, *gaps), blocks_pass=True, errored=True)
