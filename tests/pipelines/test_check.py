@@ -102,8 +102,8 @@ def test_samples_ask_for_a_check_and_no_setting_goes_unmentioned(triton, texts, 
     results = {model["name"]: model for model in json.loads(finished.stdout)["models"]}
     assert finished.returncode == 1, finished.stderr
     for name, verdict, said in [
-        ("encoder", "healthy", "batches up to 8"),
-        ("embed", "healthy", "batches up to 8"),
+        ("encoder", "healthy", "Batches up to 8"),
+        ("embed", "healthy", "Batches up to 8"),
         ("unmasked", "batch_divergent", "The fault is in the pipeline, as no check of encoder shows it"),
         ("unmasked", "batch_divergent", "`on_batch_divergent` has no effect"),
         ("per_token", "skipped", "only if they give it `samples` or a `reference`"),
@@ -181,11 +181,11 @@ class TestMore:
         result = check("unbatched", samples=texts)
         assert (result.verdict, result.sizes_confirmed) == ("healthy", tuple(range(1, 9)))
 
-    @pytest.mark.parametrize(("name", "said"), [("reversed", "batch 2"), ("mixed_up", "merged with other requests")])
-    def test_a_step_that_mixes_up_rows(self, check, texts, name, said):
+    @pytest.mark.parametrize(("name", "needs_merge"), [("reversed", False), ("mixed_up", True)])
+    def test_a_step_that_mixes_up_rows(self, check, texts, name, needs_merge):
         result = check(name, samples=texts)
         assert (result.verdict, result.at_fault) == ("batch_divergent", (name,))
-        assert said in result.reason
+        assert (result.safe_batch_size, result.needs_merge) == (1, needs_merge)
 
     @pytest.mark.parametrize("name", ["embed", "per_token"])
     def test_a_reference_that_shares_the_tokenizer_is_no_client(self, check, texts, name):
