@@ -11,7 +11,7 @@ from tests.graphs import SEQUENCE, integers, scalar, weights
 from tests.in_process import TOY, InProcessReference, check_standin
 from tests.test_shape_kinds import PER_TOKEN, encoder
 from validator.check.evaluate import WITHOUT_REFERENCE
-from validator.demo.faults import Fault
+from validator.demo.faults import Fault, add_rounding
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
 from validator.runners.base import Reply
@@ -218,6 +218,23 @@ def test_a_nudge_turns_a_steady_error_in_batches_from_a_doubt_into_a_fault():
 def test_a_batch_may_move_an_answer_as_far_as_a_nudge_does(reference):
     coarse = StandIn(TOY, noise=0.04, batch_noise=0.04)
     assert check_standin(coarse, reference=reference, model={"precision": "bf16"}).verdict == "healthy"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_few_samples_may_be_far_more_sensitive_than_the_rest(seed):
+    """As real speech is in Whisper under bf16."""
+
+    class Sensitive(StandInRunner):
+        def infer(self, inputs):
+            y, is_sensitive = super().infer(inputs).outputs["y"], inputs["x"][:, :1] > 0.8
+            return Reply({"y": np.where(is_sensitive, add_rounding(y, 0.03, kernel=len(y) == 4), y)})
+
+    assert check_standin(StandIn(TOY), reference=False, runner=Sensitive(StandIn(TOY)), seed=seed).verdict == "healthy"
+
+
+def test_a_fault_is_worded_from_its_smallest_size_where_a_doubt_sets_the_cap():
+    result = check_standin(StandIn(TOY, (Fault("scale", 0.045, to_size=2), Fault(from_size=3))), reference=False)
+    assert result.summary == "Wrong in batches of 3 or more: answers are off by 100%. Safe batch size: 1."
 
 
 def test_shapes_take_no_generated_length_away_unless_told_to():

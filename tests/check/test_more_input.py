@@ -41,7 +41,8 @@ def draw(seed, folder):
     sample_length, shape_length = map(int, rng.choice(range(4, longest), 2, replace=False))
     lengths = (16, longest, sample_length, shape_length) if graph in OF_ANY_LENGTH else ()
     faults = tuple(draw_fault(rng, limit, lengths) for _ in range(rng.choice([0, 1, 1, 1, 2, 2])))
-    noise, batch_noise = rng.choice([0, 0.001, 0.01]), rng.choice([0, 0, 0.001, 0.01])
+    noise = rng.choice([0, 0.001, 0.01])
+    batch_noise = rng.choice([0, 0.001, noise])
     engine = StandIn(graph, faults, noise, batch_noise, length_range=(1, longest) if lengths else None)
     row, count = sample_length if lengths else 64, rng.choice([1, 4, 12])
     samples = {"x": rng.normal(size=(count, row)).astype(np.float32)}

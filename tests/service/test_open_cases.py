@@ -34,9 +34,11 @@ def checks(repository, start_triton, monkeypatch):
         def check():
             sidecar.look()
             parts = sidecar.settings, sidecar.server, sidecar, sidecar.loads, RaisingErrorLog()
-            ModelCheck(*parts, histories, Turn("m", routine=True), lambda _: None).run({}, lambda: None)
+            turn = ModelCheck(*parts, histories, Turn("m", routine=True), lambda _: None)
+            check.can_wait.append(turn.run({}, lambda: None))
             return sidecar.describe("m", [histories["m", "1"].checked])[0]
 
+        check.can_wait = []
         return sidecar, check
 
     yield start
@@ -60,6 +62,7 @@ def test_each_check_closes_a_case_and_names_the_rest_until_the_next_load(checks)
         {"the longest inputs"},
         set(),
     ]
+    assert check.can_wait == [False, False, True]
     assert [(64, 96) in shapes(each) for each in (first, second)] == [False, True]
     assert (first.verdict, "Not checked: x [64, 96]" in first.reason) == ("healthy", True)
     sidecar.server.unload("m")

@@ -124,7 +124,7 @@ class Pool:
         if self._is_far_off(last, expected):
             if expected:  # Then a cap can settle what further tries would.
                 self.prober.blame(last)
-            return one_ran_as_sent(responses)
+            return one_ran_as_sent(each.as_sent for each in responses)
         if expected:
             self.prober.clear(last)
             if rough_distance(last.rows[0], expected) < _SAME:
@@ -148,7 +148,7 @@ class Pool:
 
     def _entry(self, sample: Sample, reference: Tensors, responses: Sequence[Response]) -> Entry:
         """Of several answers, take the one nearest the reference, or else the one that most likely ran alone."""
-        best, ran_alone = responses[0], one_ran_as_sent(responses)
+        best, ran_alone = responses[0], one_ran_as_sent(each.as_sent for each in responses)
         if responses[1:] and reference:
             best = min(responses, key=lambda each: rough_distance(each.rows[0], reference))
         elif responses[1:]:

@@ -44,8 +44,8 @@ class OnlyCached(InferenceError):
     pass
 
 
-def one_ran_as_sent(responses: Iterable[Response]) -> bool:
-    return sum(response.weight for response in responses if response.weight >= AsSent.LIKELY.value) >= AsSent.SURE.value
+def one_ran_as_sent(tries: Iterable[AsSent]) -> bool:
+    return sum(each.value for each in tries if each.value >= AsSent.LIKELY.value) >= AsSent.SURE.value
 
 
 class Prober:

@@ -1,5 +1,6 @@
 """Send the probes that checks want, and add what comes back to the table. Only this side knows of clients."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -58,6 +59,8 @@ class Run:
         self._limits: Limits = {}
         self._reference_limits: Limits = {}
         self._admitted = self._misses = 0
+        self._wrong_in_a_row: dict[int, list[AsSent]] = defaultdict(list)
+        """By size, the answers that likely ran as sent. Two of them count as one that surely did."""
         predictions.numbers.clear()
 
     def start(self, limits: Limits) -> None:
@@ -166,15 +169,17 @@ class Run:
 
     def _until_it_counts(self, probe: Probe, samples: Sequence[int]) -> None:
         """A right answer counts if it may have run as sent, and a wrong one only once it has."""
-        prober, wrong = self._prober, []
+        prober, wrong = self._prober, self._wrong_in_a_row[probe.size]
         # Fences cost two full batches, which a large size that may simply never run is not worth.
         is_new = 1 < probe.size <= EVERY_SIZE_UP_TO and not self._has_answer_at(probe.size)
         patience = max(probe.patience, _PATIENCE_FOR_A_NEW_SIZE * is_new)
         for response in prober.tries(self._layout, self._inputs(samples)):
             answer, compared = self._measured(probe, samples, response)
             is_wrong = answer.is_wrong(self._limits) if answer.rows else compared.is_wrong(self._reference_limits)
-            wrong += [response] * is_wrong
+            if response.weight >= AsSent.LIKELY.value:
+                wrong[:] = [*wrong, response.as_sent] if is_wrong else []
             if is_wrong and one_ran_as_sent(wrong):
+                wrong.clear()
                 answer = replace(answer, as_sent=AsSent.SURE, may_be_padded=False)
                 compared = replace(answer, rows=compared.rows)
             self._append(answer, compared, samples, response.rows)
@@ -223,10 +228,11 @@ class Run:
 
     def _nudged(self, probe: Probe, sample: int) -> None:
         entry = self.pool.entries[sample]
-        if inputs := nudged(entry.sample.inputs, np.random.default_rng(sample)):
+        if inputs := nudged(entry.sample.inputs, np.random.default_rng([sample, probe.turn])):
             responses = self.pool.ask_alone(inputs, lambda: entry.outputs)
             best = min(responses, key=lambda each: rough_distance(each.rows[0], entry.outputs))
-            as_sent = AsSent.SURE if entry.ran_alone and one_ran_as_sent(responses) else AsSent.POSSIBLY
+            ran_alone = one_ran_as_sent(each.as_sent for each in responses)
+            as_sent = AsSent.SURE if entry.ran_alone and ran_alone else AsSent.POSSIBLY
             self._add(probe, [sample], replace(best, rows=best.rows[:1], as_sent=as_sent))
 
     def _on_reference(self, probe: Probe, samples: Sequence[int]) -> None:

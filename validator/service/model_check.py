@@ -14,6 +14,7 @@ from validator.check.server import check_model, progress_lines
 from validator.quarantine.rules.findings import finding_about, had_reference, sizes_seen_wrong
 from validator.quarantine.state.record import LIMITING
 from validator.results import ModelResult, Verdict
+from validator.results.checks import GapKind
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.evidence import finding, keep_evidence
@@ -82,6 +83,7 @@ class ModelCheck:
         finally:
             self._keep_evidence(fresh, versions)
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in fresh)
+        undecided |= any(result.verdict is Verdict.HEALTHY and result.has_gap(GapKind.OPEN) for result in fresh)
         in_doubt = any(known.acquittals for known in self._controller.findings.current(self._name))
         return acted and not undecided and not in_doubt
 

@@ -2,14 +2,15 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from validator.check.checks.base import Asking, CheckResult, Results, not_run
 from validator.check.checks.repeatable import is_unstable
 from validator.check.checks.sizes import Sizes
-from validator.check.table import Kind, Probe, Table, rows_of
-from validator.judge.limits import Limits, batch_limit
-from validator.judge.outputs import Statistic
+from validator.check.table import Answer, Kind, Probe, Table, rows_of
+from validator.judge.limits import Limit, Limits, batch_limit, repeat_limit
+from validator.judge.outputs import Key, Statistic
 from validator.judge.weigh import WITNESSES, Reading, level
 from validator.probe.batches import covering
 
@@ -19,26 +20,43 @@ NO_YARDSTICK = not_run("Triton merged too many of our single rows with clients' 
 
 def limits_of(table: Table) -> Limits:
     """They follow how far a nudge of the input moves the answer."""
-    answers, setup = table.of_kind(Kind.NUDGED), table.setup
-    # A merge into a wrong batch would inflate a nudge. Only a whole row's limit has a ceiling against that.
-    sure = rows_of(each for each in answers if each.is_sure)
-    limits = {}
+    answers, setup, limits = table.of_kind(Kind.NUDGED), table.setup, {}
     for key, grain in setup.grains.items():
-        errors = [row.difference.errors.get(key, 0) for row in rows_of(answers)]
-        nudge = statistics.median_low(errors) if errors and key.statistic is Statistic.WHOLE else level(sure, key)
-        limits[key] = batch_limit(key, nudge, grain, setup.settings)
+        suspect, fault = batch_limit(key, _nudge(answers, key), grain, setup.settings)
+        # One that was merged into a wrong batch is inflated. It may withhold a cap, up to a ceiling, but give no pass.
+        if answers and key.statistic is Statistic.WHOLE:
+            usual = statistics.median_low(row.difference.errors.get(key, 0) for row in rows_of(answers))
+            fault = batch_limit(key, max(usual, _nudge(answers, key)), grain, setup.settings).fault
+        limits[key] = Limit(suspect, fault)
     return limits
+
+
+def _nudge(answers: Sequence[Answer], key: Key) -> float:
+    """Beside clients the largest is left out, as lagging statistics now and then pass a merged probe as sure."""
+    sure = sorted((each for each in answers if each.is_sure), key=lambda each: level(each.rows, key) or 0.0)
+    return level(rows_of(sure[:-1] if any(each.clients for each in sure) else sure), key) or 0.0
+
+
+def nudges_for(answers: Iterable[Answer], table: Table) -> list[Probe]:
+    """Of the samples whose answers may or may not be rounding. The first gets several, in case it is the only one."""
+    limits = {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+    whole = {key: limit for key, limit in limits.items() if key.statistic is not Statistic.PART}
+    rows = rows_of(each for each in answers if each.looks_off(limits) and not each.is_wrong(whole))
+    off = (
+        row.sample for row in rows if any(error > limits[key].suspect for key, error in row.difference.errors.items())
+    )
+    samples = [*dict.fromkeys(off)][:_NUDGES]
+    again = [Probe((sample,), Kind.NUDGED, turn=turn) for sample in samples[:1] for turn in range(1, _NUDGES)]
+    return [Probe((sample,), Kind.NUDGED) for sample in samples] + again
 
 
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     if is_unstable(earlier["repeatable"]):
         return not_run("its answers alone are unstable")
-    sizes = Sizes(table, table.answers, limits := limits_of(table))
+    sizes = Sizes(table, table.answers, limits_of(table))
     if len(sizes.samples) < min(WITNESSES, table.available):
         return NO_YARDSTICK
-    whole = {key: limit for key, limit in limits.items() if key.statistic is not Statistic.PART}
-    if any(each.looks_off(limits) and not each.is_wrong(whole) for at in sizes.counted.values() for each in at):
-        yield [Probe((sample,), Kind.NUDGED) for sample in sizes.samples[:_NUDGES]]
+    yield nudges_for((each for at in sizes.counted.values() for each in at), table)
     result = yield from sizes.search("set `limits.batch`")
     if result.has_failed and result.reading and result.safe_size == 1:
         return (yield from _with_side(result, result.reading, sizes))

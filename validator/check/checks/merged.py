@@ -6,7 +6,7 @@ from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.checks.sizes import Sizes
-from validator.check.table import Cause, Kind, Probe, Table, rows_of
+from validator.check.table import Cause, Kind, Need, Probe, Table, rows_of
 from validator.judge.weigh import Reading, is_fault, weigh_unconfirmed
 from validator.probe.batches import MOST_INSTANCES, POOL, rotations, shuffles
 from validator.results.checks import MERGED_REQUESTS, Gap, GapKind, Outcome
@@ -20,7 +20,9 @@ _ROUNDS_IF_RIGHT = 6
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     if not can_tell(earlier):
         return not_run("an earlier check left nothing to compare with")
-    return (yield from search(Sizes(table, table.answers, batch.limits_of(table))))
+    sizes = Sizes(table, table.answers, batch.limits_of(table))
+    yield [replace(probe, need=Need.SPARE) for probe in batch.nudges_for(sizes.merged, table)]
+    return (yield from search(sizes))
 
 
 def can_tell(earlier: Results) -> bool:

@@ -124,11 +124,12 @@ class Sizes:
             return reading
         # NaN may need the very sample that showed it.
         culprits = [row.sample for row in rows_of(self.at(size)) if math.inf in row.difference.errors.values()][:1]
-        for number in range(not self.table.setup.is_obvious, MOST_ROUNDS):
+        # The first pool has a turn too, since the fault may need its samples, such as the only ones with padding.
+        for number in range(MOST_ROUNDS) if self.table.setup.is_obvious else (*range(1, MOST_ROUNDS), 0):
             samples = list(dict.fromkeys([*(yield from self.fresh(number)), *culprits]))
             for turn in range(2):
                 yield list(self._each_after_a_single_row(size, samples, turn))
-                if not self.look_off(answers):
+                if not any(each.is_wrong(self.limits) for each in answers):
                     break
             if not ((reading := self.weigh(self.at(size))) and reading.grade and reading.error > reading.limit.fault):
                 break
@@ -178,7 +179,7 @@ class Sizes:
         yield [replace(probe, need=Need.LATER) for probe in table.setup.sweep]
         sizes = (size for size in range(self._base, stop) if size <= right and size not in table.refused(Cause.PROFILE))
         wrong = {size for size in self.counted if any(each.is_wrong(self.limits) for each in self.at(size))}
-        first = fault.row.size
+        first = min([fault.row.size, *(size for size in wrong if size > right)])
         more = " or more" * (first < table.setup.largest and wrong >= {size for size in self.counted if size > first})
         return CheckResult(
             Outcome.FAILED,
@@ -186,7 +187,7 @@ class Sizes:
             fault,
             max(sizes, default=None),
             details=(f"The safe size stays below {stop}, {caveat}",) * bool(caveat),
-            sizes_wrong=frozenset({first, *wrong}),
+            sizes_wrong=frozenset({fault.row.size, *wrong}),
             sizes_in_doubt=self._in_doubt(),
             errored=bool(table.refused(Cause.ERROR)),
         )
