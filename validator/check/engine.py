@@ -27,7 +27,7 @@ from validator.results import ModelResult, ReferenceInfo, Verdict
 from validator.results.checks import Gap, GapKind
 from validator.runners.base import Reference, Runner
 from validator.settings import ModelSettings, Settings
-from validator.system.memory import request_byte_limit
+from validator.system.memory import request_byte_limit, return_freed_memory
 from validator.tensors import Signature
 
 ALL_SIZES = "all batch sizes"
@@ -66,6 +66,7 @@ def check_engine(
         result = result.leaving(ALL_SIZES, kind=GapKind.BATCHES)
     except SampleError as error:
         result = replace(result, summary=str(error), errored=True).leaving(ALL_SIZES, kind=GapKind.BATCHES)
+    return_freed_memory()
     return replace(result, finished_at=time.time(), rows_sent=prober.rows_sent, busy_seconds=prober.busy_seconds)
 
 

@@ -153,7 +153,7 @@ class Opener:
         if self._prober.is_in_a_hurry and pool.layout.declared and not case.is_mixed and _is_obviously_wrong(pool):
             self._prober.hurry()
             return True
-        pool.grow_to(min(POOL, HELD_BYTES // pool.row_bytes))
+        pool.grow_to(min(POOL, HELD_BYTES // (2 * pool.row_bytes)))
         return False
 
     def _note(self, case: Case, resolved: Shapes, pool: Pool) -> None:

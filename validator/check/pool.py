@@ -19,7 +19,7 @@ from validator.settings import ModelSettings
 from validator.tensors import Sample, Tensors
 
 HELD_BYTES = 2**28
-"""Of outputs that are kept beyond the first pool's, and of one request with every sample of that pool."""
+"""Of the first pool's inputs and answers alone, and again of each kind of answer that is kept beside them."""
 _SAME = 2.5e-3
 """Were such an answer merged, its error still could not widen the limit for batches."""
 _FAR = 0.1

@@ -11,6 +11,7 @@ from validator.probe.batches import divisions
 from validator.probe.constraints import is_crowded_out
 from validator.probe.layout import Layout
 from validator.runners.base import AsSent, MergingRunner, OverlappingRunner, Reply, Runner, SharedRunner
+from validator.system.memory import return_freed_memory
 from validator.tensors import Tensors
 
 NOT_RUN_YET = "ONNX Runtime has not run them yet, and could rebuild its engine while clients wait"
@@ -21,6 +22,7 @@ _SPOILT_BEFORE_A_CAP = 12
 """The same in a row, where clients batch by themselves. A cap then settles what fences could not."""
 _BYTES_OF_A_TRY = 2**24
 """A try with this many bytes costs as much as two small ones."""
+_HUGE_REPLY = 2**26
 _LARGEST_CHEAP_FENCE = 32
 _SECONDS_TO_GET_THROUGH = 30
 _ROUNDS_OF_WAITING = 3
@@ -181,6 +183,8 @@ class Prober:
         reply = infer()
         seconds = time.monotonic() - started
         self.clients = max(self.clients, reply.clients)
+        if sum(values.nbytes for each in (reply.outputs, *reply.parts) for values in each.values()) > _HUGE_REPLY:
+            return_freed_memory()
         # The wait includes the queue, so we slow down as it grows.
         self._rest_until = time.monotonic() + seconds * bool(self.clients and not self.options.settles_cap)
         self._requests += 1

@@ -1,5 +1,7 @@
-"""The most bytes that one request or reply may have."""
+"""The most bytes that one request or reply may have, and the return of freed ones."""
 
+import ctypes
+from contextlib import suppress
 from pathlib import Path
 
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
@@ -15,3 +17,9 @@ def request_byte_limit(configured: int, cgroup: Path = Path("/sys/fs/cgroup")) -
         except (OSError, ValueError):
             continue
     return min(limits)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what gRPC's threads have freed, which after large requests is most of the process."""
+    with suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)
