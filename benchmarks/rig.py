@@ -36,10 +36,10 @@ def scratch_triton(mode: str = "none") -> Iterator[LocalTriton]:
             triton.stop()
 
 
-def write_wide_model(repository: Path, name: str, *faults: Fault) -> Path:
-    """4 MB in and out and next to no arithmetic, so that nothing hides our own costs."""
-    graph = compile_graph(f"wide (float[n, {WIDE_ROW}] x) => (float[n, {WIDE_ROW}] y) {{ y = Tanh(x) }}")
-    config = toy_config(WIDE_LIMIT).replace("[64]", f"[{WIDE_ROW}]")
+def write_wide_model(repository: Path, name: str, *faults: Fault, row: int = WIDE_ROW, limit: int = WIDE_LIMIT) -> Path:
+    """By default 4 MB in and out, and next to no arithmetic, so that nothing hides our own costs."""
+    graph = compile_graph(f"wide (float[n, {row}] x) => (float[n, {row}] y) {{ y = Tanh(x) }}")
+    config = toy_config(limit).replace("[64]", f"[{row}]")
     return write_model(repository, name, StandIn(graph, faults), config)
 
 

@@ -80,6 +80,8 @@ class Signature:
     max_batch_size: int = 0
     profiles: int = 1
     """How many of the engine's optimisation profiles are in use."""
+    joins_rows: bool = False
+    """The engine is told where each request ends, and not where each row does."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from tests.support import NO_AUTO_COMPLETE, connect
 from validator import check_triton
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.toy_model import compile_graph
+from validator.demo.standin import StandIn
+from validator.demo.toy_model import compile_graph, write_model
 from validator.errors import InferenceError
 from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent
@@ -19,12 +20,43 @@ from validator.settings import Settings
 
 PADDED = compile_graph("g (float[n, length] x) => (float[n, length] tokens) { tokens = Tanh(x) }")
 
+RUNNING_SUMS = compile_graph("""
+g (float[total] x, int32[requests] counts) => (float[total] tokens)
+<int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1}>
+{
+    lengths = Cast<to=7>(counts)
+    ends = CumSum(lengths, zero)
+    starts = Sub(ends, lengths)
+    total = Size(x)
+    places = Range(zero, total, one)
+    column = Unsqueeze(starts, second)
+    has_begun = GreaterOrEqual(places, column)
+    begun = Cast<to=7>(has_begun)
+    offsets = Mul(begun, column)
+    own_start = ReduceMax<keepdims=0>(offsets, first)
+    before = CumSum<exclusive=1>(x, zero)
+    earlier = Gather(before, own_start)
+    sums = Sub(before, earlier)
+    tokens = Add(sums, x)
+}""")
+"""It is told how many elements each request has, so it takes the rows of one request for one sequence."""
+PER_REQUEST = """
+platform: "tensorrt_plan" max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 2000 }
+input { name: "x" data_type: TYPE_FP32 dims: [-1] allow_ragged_batch: true }
+output { name: "tokens" data_type: TYPE_FP32 dims: [-1] }
+batch_input { kind: BATCH_ELEMENT_COUNT target_name: "counts" data_type: TYPE_INT32 source_input: "x" }
+batch_output { kind: BATCH_SCATTER_WITH_INPUT_SHAPE target_name: "tokens" source_input: "x" }
+instance_group { kind: KIND_CPU count: 1 }
+"""
+
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
     models = tmp_path_factory.mktemp("ragged") / "models"
     write_ragged(models, "sound")
     write_ragged(models, "faulty", Fault(only_unequal=True))
+    for name, faults in (("counted", ()), ("counted_faulty", (Fault(only_unequal=True, effect="zeros"),))):
+        write_model(models, name, StandIn(RUNNING_SUMS, faults, length_range=(1, 512)), PER_REQUEST)
     write_ragged(models, "shadowed", reference=False)
     (models / "shadowed_onnx/1").mkdir(parents=True)
     (models / "shadowed_onnx/1/model.onnx").write_bytes(RAGGED)
@@ -82,9 +114,12 @@ def test_a_source_that_takes_rows_is_given_rows(server, tmp_path):
         assert reference.infer(request(3, 7)).outputs["tokens"] == pytest.approx(np.tanh(request(3, 7)["x"]), abs=1e-5)
 
 
-def test_a_sound_model_passes_against_its_source(triton):
-    result = check_triton(triton.address, model="sound", repository=[triton.repository])["sound"]
-    assert (result.verdict, bool(result.reference)) == ("healthy", True), result.reason
+@pytest.mark.parametrize("reference", [True, False])
+@pytest.mark.parametrize("model", ["sound", "faulty", "counted", "counted_faulty"])
+def test_a_fault_in_merges_of_unequal_lengths_is_found_and_a_sound_model_passes(triton, model, reference):
+    result = check_triton(triton.address, model=model, repository=[triton.repository] * reference)[model]
+    expected = ("batch_divergent", 1) if "faulty" in model else ("healthy", 8)
+    assert (result.verdict, result.safe_batch_size, bool(result.reference)) == (*expected, reference), result.reason
 
 
 @pytest.mark.parametrize(

@@ -229,7 +229,7 @@ def _finds_uneven_outputs(pool: Pool, case: Case) -> bool:
 
 def _is_obviously_wrong(pool: Pool) -> bool:
     """In a full batch, which no client can join, every sample has an error that no rounding explains."""
-    if len(pool.entries) < WITNESSES or pool.largest == pool.layout.smallest:
+    if len(pool.entries) < WITNESSES or pool.largest_request == pool.layout.smallest:
         return False
     entries, spoiled = [pool.entries[row % WITNESSES] for row in range(pool.largest)], set()
     try:

@@ -68,6 +68,10 @@ class Pool:
         """The largest batch whose request and reply both keep within the memory limit."""
         return max(self.layout.smallest, min(self.layout.largest, self.prober.max_bytes // self.row_bytes))
 
+    @property
+    def largest_request(self) -> int:
+        return self.layout.smallest if self.layout.joins_rows else self.largest
+
     def grow_to(self, count: int) -> None:
         """To fewer, if the samples run out or cannot be made to run alone."""
         lost, draws = 0, _MOST_DRAWS_EACH * (count - len(self.entries))
@@ -142,7 +146,7 @@ class Pool:
         """Single rows have spoilt enough of the clients' answers, and nothing can join this."""
         base, response = self.layout.smallest, None
         with suppress(Unsafe):
-            response = self.prober.send(self.layout, [inputs] * self.largest)
+            response = self.prober.send(self.layout, [inputs] * self.largest_request)
         response = response or self.prober.send(self.layout, [inputs] * base)
         return replace(response, rows=response.rows[:base], as_sent=AsSent.MERGED)
 

@@ -148,9 +148,10 @@ class Prober:
     def send_together(self, layout: Layout, rows: Sequence[Tensors], blockers: int) -> Response:
         """As separate requests at once, for the batcher to merge. Those past the room in its queue are left out."""
         if runner := self._merging:
-            are_alike = len({tuple(values.shape for values in row.values()) for row in rows}) == 1
+            shapes = {tuple(values.shape for values in row.values()) for row in rows}
+            can_stack = len(shapes) == 1 and not layout.joins_rows
             singles = [[row] for row in rows[: runner.most_together]]
-            for parts in divisions(rows, layout.smallest, runner.most_together) if are_alike else [singles]:
+            for parts in divisions(rows, layout.smallest, runner.most_together) if can_stack else [singles]:
                 requests = [layout.join(part) for part in parts]
                 reply = self._timed(partial(runner.infer_together, requests, blockers), sum(map(len, parts)))
                 if reply.as_sent is not AsSent.CACHED:

@@ -60,7 +60,7 @@ def _settings_for(pool: Pool) -> ModelSettings:
 def setup_of(case: Case, opened: Opened, rules: Sequence[Rule], all_sizes: bool) -> Setup:
     pool, prober, options = opened.pool, opened.pool.prober, opened.pool.prober.options
     layout, first, base = pool.layout, pool.entries[0], pool.layout.smallest
-    largest = base if case.is_mixed else pool.largest
+    largest = base if case.is_mixed else pool.largest_request
     # The sweep sends every size that these rows can merge into.
     merge_size = min(pool.largest, max(EVERY_SIZE_UP_TO, 2 * base))
     can_merge = prober.has_batcher and merge_size >= 2 * base and not (case.is_mixed and case.choice.samples)

@@ -111,12 +111,13 @@ def _why_no_pass(found: Findings) -> str:
     """A pass needs a case whose answers differ between samples, and were compared with something."""
     whys = [each.summary for each in found.obstacles]
     for case in found.cases:
-        batch, accuracy = case.results["batch"], case.results["accuracy"]
+        batch, merged, accuracy = (case.results[name] for name in ("batch", "merged", "accuracy"))
+        batches_pass = batch.has_passed or (merged.has_passed and not case.setup.is_mixed)
         if not case.setup.outputs_vary:
             whys.append(_ALIKE_ON_SAMPLES if case.setup.is_real else _ALIKE_IN_NOISE)
-        elif batch.blocks_case or (batch.has_passed and not (case.ran_alone or accuracy.has_passed)):
+        elif batch.blocks_case or (batches_pass and not (case.ran_alone or accuracy.has_passed)):
             whys.append(batch.summary if batch.blocks_case else TOO_BUSY)
-        elif batch.has_passed or (accuracy.has_passed and not case.setup.is_mixed):
+        elif batches_pass or (accuracy.has_passed and not case.setup.is_mixed):
             return ""
         else:
             whys.append(accuracy.summary if accuracy.blocks_case else _NOTHING)

@@ -42,9 +42,11 @@ def closeness(found: Findings) -> Iterator[str]:
         base = min(case.setup.base for case in found.cases)
         where = "alone" if base == 1 else f"in row 0 of batch {base}"
         yield f"Batches up to {largest} are within {percent(batched.error)} of the same samples {where}"
+    elif merged := found.reading_of("merged"):
+        yield f"Merged requests are within {percent(merged.error)} of the same requests alone"
     if alone:
         yield f"Alone it is within {percent(alone.error)} of the reference"
-    if not (batched or alone):
+    if not found.reading_of("batch", "merged", "accuracy"):
         yield "It passed every check that could run"
 
 

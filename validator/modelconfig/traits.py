@@ -46,7 +46,9 @@ def instance_count(config: ModelConfig) -> int:
 def signature_of(config: ModelConfig) -> Signature:
     profiles = len({profile for group in config.instance_group for profile in group.profile or ["0"]}) or 1
     inputs, outputs = (tuple(map(_spec, tensors)) for tensors in (config.input, config.output))
-    return Signature(inputs, outputs, config.max_batch_size, profiles)
+    kinds = {model_config_pb2.BatchInput.Kind.Name(entry.kind) for entry in config.batch_input}
+    joins_rows = bool(kinds) and kinds.isdisjoint(("BATCH_ITEM_SHAPE", "BATCH_ITEM_SHAPE_FLATTEN"))
+    return Signature(inputs, outputs, config.max_batch_size, profiles, joins_rows)
 
 
 def request_shapes(config: ModelConfig, rows: int, length: int, max_bytes: int) -> dict[TensorSpec, Shape] | None:

@@ -45,6 +45,8 @@ class Layout:
     """It takes several rows, but its replies cannot be divided among them."""
     lists_entries: bool = False
     """A reply lists the entries of all its rows, such as their detections, one after the other."""
+    joins_rows: bool = False
+    """The engine takes the rows of one request for one longer row, so only merged requests make a batch."""
     profiles: int = 1
     learned: Learned = field(default_factory=Learned, compare=False)
 
@@ -103,7 +105,7 @@ def layout_of(signature: Signature, guess_batch_axis: bool = True) -> Layout:
     outputs = tuple(spec for spec in signature.outputs if not spec.is_shape_tensor)
     plain = partial(Layout, profiles=signature.profiles)
     if signature.max_batch_size > 0:
-        return plain(inputs, outputs, largest=signature.max_batch_size)
+        return plain(inputs, outputs, largest=signature.max_batch_size, joins_rows=signature.joins_rows)
     guessed = partial(plain, declared=False)
     whole = guessed(inputs, outputs, inputs_have_rows=False, outputs_have_rows=False)
     if any(spec.shape[:1] == (VARIABLE,) and spec.shape[1:] for spec in inputs):

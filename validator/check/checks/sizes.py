@@ -80,7 +80,8 @@ class Sizes:
             return replace(not_run(TOO_BUSY, *gaps), blocks_case=True)
         if reading:
             return CheckResult(Outcome.PASSED, reading=reading, gaps=gaps)
-        if self.table.setup.largest == 1 < self.table.setup.layout.largest and not self.table.setup.is_mixed:
+        setup = self.table.setup
+        if setup.largest == 1 < setup.layout.largest and not (setup.is_mixed or setup.layout.joins_rows):
             return replace(not_run("No batch could be sent", *gaps), blocks_case=True)
         return not_run("no batch above 1 ran", *gaps)
 
