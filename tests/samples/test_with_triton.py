@@ -37,6 +37,7 @@ def test_samples_decide_verdicts_and_reach_the_reports(repository, start_triton,
     for name, (standin, _, _) in models.items():
         write_served(repository, name, standin, reference=False)
     settings = {"triton": start_triton().address, "models": {name: {"samples": m[1]} for name, m in models.items()}}
+    settings["models"]["pictures"]["generated_inputs"] = False  # Its stand-in has no profile to end the lengths.
     (tmp_path / "settings.yaml").write_text(yaml.safe_dump(settings))
 
     files = ["--html", tmp_path / "page.html", "--junit", tmp_path / "junit.xml", "--evidence", tmp_path / "evidence"]
