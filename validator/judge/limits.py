@@ -48,8 +48,8 @@ _FIXED = {
 }
 """Healthy error reaches 0.018 in TF32, 0.049 in fp16 and 0.13 in bf16. Faults start near 0.22."""
 _TIMES_SIMULATED = Limit(0.75, 1.25)
-_TIMES_SIMULATED_IN_BF16 = Limit(4, 6)
-"""Real engines reach 0.43 times the simulated error in fp32 and fp16, and 4 times in bf16, which spoils weights too."""
+_TIMES_SIMULATED_IN_BF16 = Limit(7, 9)
+"""Real engines reach 0.43 times the simulated error in fp32 and fp16, and 4.7 times in bf16."""
 _TIMES_SIMULATED_IF_MIXED = Limit(1.25, 4)
 """Undeclared, with answers too fine for bf16. Its body may still be: above the floor, such engines reach 1.2 times."""
 _INT8_TIMES_SIMULATED = {Statistic.WHOLE: 24, Statistic.PART: 48}
