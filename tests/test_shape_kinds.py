@@ -184,7 +184,9 @@ def test_kind(triton, name):
     # With no profile, no refusal shows where the lengths end.
     has_lengths = name not in ("later_lines", "leading_batch")
     is_unbounded = has_lengths and not (case.standin.length_range or case.standin.length_ranges)
-    assert result.unchecked == case.unchecked + ("the longest inputs",) * is_unbounded
+    open_ends = ("batches above 8",) * (case.config.get("limit") == 0 and name != "tokens")
+    open_ends += ("the longest inputs",) * is_unbounded
+    assert result.unchecked == case.unchecked + open_ends
     assert all(phrase in result.reason for phrase in case.unchecked)
     if case.without_reference:
         blind = check_triton(triton.address, model=name, seed=3)[name]

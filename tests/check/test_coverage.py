@@ -1,6 +1,7 @@
 """Faults that only some inputs show, and sound engines that look faulty. The engines are simulated in this process."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from validator.check.evaluate import WITHOUT_REFERENCE
 from validator.demo.faults import Fault, add_rounding
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
+from validator.report.advice import repair_command
 from validator.runners.base import Reply
 
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])
@@ -261,3 +263,58 @@ def test_an_engine_with_both_faults_is_wrong_and_still_capped():
     result = check_standin(StandIn(TOY, (Fault("scale", 0.25, from_size=1), Fault(from_size=4))))
     assert (result.verdict, result.safe_batch_size, result.cap) == ("wrong", None, 3)
     assert failed(result) >= {"accuracy", "batch"}
+
+
+def test_rows_that_barely_affect_each_other_in_the_reference_excuse_no_garbage():
+    text = """g (float[n, 64] x) => (float[n, 64] y) { q, step, zero = DynamicQuantizeLinear(x)
+    y = DequantizeLinear(q, step, zero) }"""
+    result = check_standin(StandIn(compile_graph(text), (Fault(from_size=4, to_size=6),)), 0)
+    assert (result.verdict, result.sizes_wrong) == ("batch_divergent", (4, 5, 6))
+
+
+@pytest.mark.parametrize(("reference", "verdict"), [(True, "healthy"), (False, "inconclusive")])
+def test_scores_for_all_pairs_of_rows_are_no_fault(reference, verdict):
+    text = "g (float[q, 16] a, float[d, 16] b) => (float[q, d] y) { across = Transpose(b)\n y = MatMul(a, across) }"
+    assert check_standin(StandIn(compile_graph(text), profiles=((1, 64),)), 0, reference).verdict == verdict
+
+
+def test_nan_that_positive_inputs_do_not_cure_costs_no_negative_ones():
+    class ClipsInBatches(StandInRunner):
+        def infer(self, inputs):
+            return super().infer({"x": np.maximum(inputs["x"], 0) if len(inputs["x"]) > 1 else inputs["x"]})
+
+    engine = StandIn(SEQUENCE, (Fault("nan", from_size=1, lengths=(300,)),), length_range=(1, 300))
+    result = check_standin(engine, 4, False, {"shapes": {"x": [[300]]}}, ClipsInBatches(engine))
+    assert (result.verdict, result.cap, "Negative inputs" in result.reason) == ("wrong", 1, False)
+
+
+def test_a_decoders_length_is_varied_with_its_mask_and_no_reference():
+    graph = compile_graph(
+        """g (float[n, a] source, float[n, b] decoder_input, float[n, b] decoder_mask) => (float[n, b] y) {
+        memory = ReduceMax(source, one)
+        kept = Mul(decoder_input, decoder_mask)
+        y = Add(kept, memory) }""",
+        one=integers(1),
+    )
+
+    def apart(source, decoder_input, decoder_mask):
+        return len(source) > 1 and source.shape != decoder_input.shape
+
+    assert check_spoilt(graph, apart, limit=2, reference=False).verdict == "batch_divergent"
+
+
+def test_a_state_whose_batch_is_its_second_axis_is_not_shared():
+    graph = compile_graph("g (float[n, 8] x, float[2, n, 8] state) => (float[2, n, 8] y) { y = Add(x, state) }")
+    given = {"shapes": {"x": [[4, 8]], "state": [[2, 4, 8]]}}
+    assert check_spoilt(graph, lambda x, state: len(x) == 4, limit=0, model=given).verdict == "wrong"
+
+
+def test_with_a_limit_of_0_the_batches_past_the_sweep_are_named_unless_the_profile_ends_first():
+    assert check_standin(StandIn(TOY), 0).unchecked == ("batches above 8",)
+    assert check_standin(StandIn(TOY, profiles=((1, 4),)), 0).unchecked == ()
+
+
+def test_no_repair_is_advised_that_could_not_keep_a_shared_input():
+    result = check_spoilt(DENOISER, lambda sample, timestep: len(sample) > 1, limit=0)
+    with_file = replace(result, reference=replace(result.reference, onnx_path=Path("model.onnx")))
+    assert (result.verdict, repair_command(with_file, None)) == ("batch_divergent", None)

@@ -141,7 +141,7 @@ def failing_at(length, message):
 @pytest.mark.parametrize(
     ("message", "verdict", "words"),
     [
-        ("reshape would change volume", "healthy", "Not checked: x [37] (the model refused that)"),
+        ("reshape would change volume", "healthy", "Not checked: x [37] (the model refused that"),
         ("illegal memory access", "inconclusive", "illegal"),
     ],
 )

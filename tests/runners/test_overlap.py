@@ -9,6 +9,7 @@ from tests.runners.rig import runner_for
 from tests.runners.test_busy_server import CACHED, IDS
 from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE, connect
+from validator import check_triton
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn, StandInRunner
@@ -17,7 +18,10 @@ from validator.errors import Unsafe
 from validator.runners.base import AsSent, OverlappingRunner
 
 RACY = StandIn(TOY, (Fault("zeros", from_size=1, only_overlapping=True),), seconds=0.1)
+SMALL = StandIn(TOY, (Fault("zeros", from_size=1, to_size=2, only_overlapping=True),), seconds=0.02)
 MODELS = {
+    "small": (SMALL, {"instances": 2, "limit": 4}),
+    "held": (SMALL, {"instances": 2, "limit": 4, "extra": "dynamic_batching { max_queue_delay_microseconds: 20000 }"}),
     "batcher": (RACY, {"instances": 2}),
     "capped": (RACY, {"instances": 2, "limit": 1}),
     "no_batcher": (RACY, {"instances": 2, "extra": ""}),
@@ -61,6 +65,12 @@ def test_a_fault_shows_only_while_instances_overlap(server, model, rows):
     assert all(np.array_equal(part["y"], own) for part, own in zip(reply.parts, alone, strict=True) if part["y"].any())
     runner.infer(sent[0])
     assert runner._clients.largest_batch == 0, "our own rows were taken for clients'"
+
+
+def test_single_rows_overlap_too_or_the_verdict_says_that_they_could_not(triton):
+    report = check_triton(triton.address, model=["small", "held"])
+    assert (report["small"].verdict, report["small"].cap) == ("wrong", None)
+    assert "overlapping requests of size 1" in report["held"].unchecked
 
 
 def test_one_instance_never_overlaps_and_a_merge_is_admitted(server):

@@ -133,6 +133,8 @@ def _gaps(run: Run) -> Iterator[Gap]:
         if pool.largest < pool.layout.largest:
             why = f"they are {over_limit(pool.prober.max_bytes)}"
         yield Gap(f"batches above {pool.largest}", why, GapKind.BATCHES)
+    elif base < pool.largest and not pool.layout.declared and not table.refused(Cause.PROFILE):
+        yield Gap(f"batches above {pool.largest}", "its max_batch_size is 0, so its limit is unknown")
     if pool.refusals:
         yield Gap(f"{len(pool.refusals)} of the samples", pool.refusals[0])
     if own := [source for source in pool.not_finite if source]:

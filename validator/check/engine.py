@@ -104,7 +104,7 @@ class _Check:
             found.agreement = agreement.check(predictions, others)
             found.disagreement = agreement.evidence(predictions, found.agreement)
         found.gaps += plan.gaps
-        found.avoids_negatives = opener.constraints.non_negative
+        found.avoids_negatives = opener.negatives_gave_nan
         if opener.padding_gave_nan:
             found.gaps.append(Gap("padded inputs", "the reference gave NaN for them"))
         if self._layout.hides_batches:
@@ -158,7 +158,9 @@ class _Check:
             failure = not_run(summary, Gap(label, "")) if label else not_run(summary)
             found.obstacles.append(replace(failure, blocks_pass=True, errored=True))
         elif isinstance(error, InferenceError):
-            found.gaps.append(Gap(label or "generated inputs", "the model refused that"))
+            found.gaps.append(
+                Gap(label or "generated inputs", "the model refused that; `shapes` or `samples` can give others")
+            )
         elif label and self._opener.generated:
             found.gaps.append(Gap(label, why))
 

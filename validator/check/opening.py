@@ -77,7 +77,9 @@ class Opener:
         self.guessed: list[Shapes] = []
         self.padded: list[Shapes] = []
         """The shapes that ran: with generated values; of those, the ones not from the user; and those with padding."""
-        self.padding_gave_nan = False
+        self.negatives_gave_nan = self.padding_gave_nan = False
+        self._sign_may_matter = True
+        """In the present case, so that no other loses its negative inputs."""
 
     def label(self, case: Case) -> str:
         """Empty for the only case of a model with fixed shapes."""
@@ -99,6 +101,7 @@ class Opener:
     def open(self, case: Case) -> Opened | None:
         """None if it comes down to a case that has been tried."""
         dislikes_negatives, is_generated = False, not case.choice.samples
+        self.constraints, self._sign_may_matter = replace(self.constraints, non_negative=False), True
         for _ in range(_MOST_REFUSALS):
             resolved = case.choice.resolve(self.layout.inputs, self.constraints)
             if not self.is_new(case):
@@ -116,7 +119,7 @@ class Opener:
             else:
                 gave_nan = [not each.reference and has_nan(each.outputs, self.settings) for each in pool.entries]
                 if is_generated and self._avoid_nan(any(gave_nan), bool(pool.not_finite), case, resolved):
-                    dislikes_negatives |= any(gave_nan) and not all(gave_nan)
+                    dislikes_negatives = self.constraints.non_negative and any(gave_nan) and not all(gave_nan)
                 elif not pool.entries:
                     advice = "give `samples` or an input `range`" if is_generated else "use other `samples`"
                     raise SampleError(f"{_ALL_NAN}; {advice}")
@@ -129,8 +132,10 @@ class Opener:
     def _avoid_nan(self, in_engine: bool, in_reference: bool, case: Case, resolved: Shapes) -> bool:
         """Whether other inputs may do. A logarithm gives NaN for negative ones through no fault of the engine."""
         constraints, has_floats = self.constraints, any(is_float(spec.dtype) for spec in self.layout.inputs)
-        if (in_engine or in_reference) and has_floats and not constraints.non_negative:
-            self.constraints = replace(constraints, non_negative=True)
+        if (in_engine or in_reference) and has_floats and self._sign_may_matter:
+            self.constraints, self._sign_may_matter = replace(constraints, non_negative=True), False
+        elif in_engine and constraints.non_negative:  # That was no cure, and it could hide another fault.
+            self.constraints = replace(constraints, non_negative=False)
         elif in_reference and is_padded(next(self._samples(case, resolved, self.seed)).inputs):
             self.constraints, self.padding_gave_nan = replace(constraints, without_padding=True), True
         return self.constraints != constraints
@@ -158,6 +163,7 @@ class Opener:
 
     def _note(self, case: Case, resolved: Shapes, pool: Pool) -> None:
         pool.refusals = pool.refusals or []
+        self.negatives_gave_nan |= self.constraints.non_negative
         if case.choice.samples or case.variation:
             return
         self.generated.append(resolved)

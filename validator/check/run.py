@@ -180,7 +180,7 @@ class Run:
                 wrong[:] = [*wrong, response.as_sent] if is_wrong else []
             if is_wrong and one_ran_as_sent(wrong):
                 wrong.clear()
-                answer = replace(answer, as_sent=AsSent.SURE, may_be_padded=False)
+                answer = replace(answer, as_sent=AsSent.SURE)
                 compared = replace(answer, rows=compared.rows)
             self._append(answer, compared, samples, response.rows)
             if self._looks_off(answer, compared):
@@ -220,7 +220,11 @@ class Run:
     def _overlapping(self, probe: Probe, samples: Sequence[int]) -> None:
         """Each request has other samples, so that one cannot pass for another."""
         setup = self.table.setup
-        count = min(2 * setup.instances, setup.pool, 2 * self._prober.max_bytes // (probe.size * self.pool.row_bytes))
+        # Those that must wait for an instance keep it busy, unless a batcher would merge them meanwhile.
+        each = 1 if self._prober.has_batcher and probe.size < self._layout.largest else 2
+        count = min(
+            each * setup.instances, setup.pool, 2 * self._prober.max_bytes // (probe.size * self.pool.row_bytes)
+        )
         requests = [[(sample + turn) % setup.pool for sample in samples] for turn in range(max(2, count))]
         responses = self._prober.send_overlapping(self._layout, list(map(self._inputs, requests)))
         for rows, response in zip(requests, responses, strict=True):
@@ -255,10 +259,8 @@ class Run:
         """Against the samples alone, and against the reference."""
         measure, clients = self._measure, self._prober.clients
         rows = measure.against_alone(samples, response.rows, response.request, self._limits)
-        is_joined = bool(clients) and response.as_sent is not AsSent.SURE
-        may_be_padded = is_joined and measure.is_reshaped(samples, response.rows)
         probe = replace(probe, samples=tuple(samples)) if probe.kind is Kind.TOGETHER else probe
-        answer = Answer(probe, rows, response.as_sent, clients, may_be_padded)
+        answer = Answer(probe, rows, response.as_sent, clients, measure.is_reshaped(samples, response.rows))
         if probe.kind is Kind.NUDGED:  # The reference has not seen these inputs.
             return answer, replace(answer, rows=())
         return answer, replace(answer, rows=measure.against_reference(samples, response.rows, response.request))

@@ -71,8 +71,13 @@ class Answer:
     as_sent: AsSent = AsSent.SURE
     clients: int = 0
     """The largest batch that clients were seen to make by themselves."""
-    may_be_padded: bool = False
-    """An output has another shape, and a client's longer row in the same batch could be why."""
+    is_reshaped: bool = False
+    """An output has another shape than it has alone."""
+
+    @property
+    def may_be_padded(self) -> bool:
+        """By a client's longer row in the same batch."""
+        return self.is_reshaped and self.clients > 0 and not self.is_sure
 
     @property
     def size(self) -> int:
@@ -134,7 +139,7 @@ class Setup:
     merge_size: int = 0
     """The rows to send as separate requests. 0 if no merge is to be tried."""
     overlaps: Sequence[int] = ()
-    """The sizes at which requests can overlap, best first."""
+    """The sizes at which requests are to overlap."""
     is_obvious: bool = False
     """A full batch was plainly wrong for every sample, so more samples would only cost time."""
     real_samples: int = 0

@@ -109,7 +109,7 @@ def layout_of(signature: Signature, guess_batch_axis: bool = True) -> Layout:
     guessed = partial(plain, declared=False)
     whole = guessed(inputs, outputs, inputs_have_rows=False, outputs_have_rows=False)
     if any(spec.shape[:1] == (VARIABLE,) and spec.shape[1:] for spec in inputs):
-        inputs = tuple(replace(spec, is_shared=spec.shape[:1] != (VARIABLE,)) for spec in inputs)
+        inputs = tuple(replace(spec, is_shared=VARIABLE not in spec.shape) for spec in inputs)
     data = [spec for spec in inputs if not spec.is_per_request]
     leading = {spec.shape[:1] for spec in data}
     if not (guess_batch_axis and len(leading) == 1 and (first := next(iter(leading)))):

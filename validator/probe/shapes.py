@@ -86,7 +86,7 @@ def one_axis_at_a_time(specs: Sequence[TensorSpec], constraints: InputConstraint
         any(not is_structural(spec.name) for spec, _ in each) for each in by_name.values()
     )
     choices = []
-    for group in (*by_place.values(), *(by_name.values() if are_named else ())):
+    for group in (*by_place.values(), *(by_name.values() if are_named else ()), *_later_inputs(axes)):
         pinned = {
             spec.name: tuple(
                 (longer if (spec, axis) in group else usual)[spec.name][axis] for axis in range(len(spec.shape))
@@ -95,6 +95,16 @@ def one_axis_at_a_time(specs: Sequence[TensorSpec], constraints: InputConstraint
         }
         choices += [ShapeChoice(short, pinned)] * (len(group) < len(axes))
     return choices
+
+
+def _later_inputs(axes: Sequence[tuple[TensorSpec, int]]) -> Iterator[list[tuple[TensorSpec, int]]]:
+    """The axes of each input after the first, such as a decoder's, with those of the masks that are named like it."""
+    data = [*dict.fromkeys(spec.name for spec, _ in axes if not is_structural(spec.name))]
+    # Ragged requests of any shape merge, so a refusal of ours would fail clients' too.
+    for name in () if any(spec.is_ragged for spec, _ in axes) else data[1:]:
+        prefix = name.partition("_")[0]
+        own = {name, *(spec.name for spec, _ in axes if is_structural(spec.name) and spec.name.startswith(prefix))}
+        yield [(spec, axis) for spec, axis in axes if spec.name in own]
 
 
 def takes_audio(specs: Sequence[TensorSpec], ran: Collection[Mapping[str, Shape]]) -> bool:

@@ -79,7 +79,7 @@ def without_search(finding: Finding, builder: VariantBuilder) -> SearchResult | 
         return SearchResult("undecided", ExitCode.UNDECIDED, message)
     if result.blames_export:
         message = (
-            f"The fault is in the ONNX file, not in TensorRT: {reason}, and ONNX Runtime gives the same answers.\n"
+            f"The fault is in the ONNX file, not in TensorRT: {reason}\n"
             "The graph mixes the rows of a batch. Export it again in evaluation mode, with a dynamic batch axis."
         )
         return SearchResult("graph_at_fault", ExitCode.FAULTY, message)

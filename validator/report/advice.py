@@ -23,6 +23,9 @@ def repair_command(result: ModelResult, precision: str | None, config_name: str 
         source, where = source.relative_to(tree), f"  # in a download of {printable(shown(tree))}"
     command = ["triton-validator", "repair", str(source)]
     has_rows = result.evidence.has_batch_axis
+    leading = {values.shape[:1] for values in result.evidence.inputs.values()}
+    if has_rows and not result.max_batch_size and len(leading) > 1:  # No flag says that a batch shares an input.
+        return None
     for name, values in result.evidence.inputs.items():
         if shape := values.shape[has_rows:]:
             command += ["--shape", f"{name}:{'x'.join(map(str, shape))}"]

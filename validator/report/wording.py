@@ -56,10 +56,9 @@ def verdict_label(result: ModelResult) -> str:
 
 
 def left_out(report: Report) -> str:
-    names = ", ".join(report.left_out[:_MOST_NAMED]) + f" and {len(report.left_out) - _MOST_NAMED} more" * (
-        len(report.left_out) > _MOST_NAMED
-    )
-    return f"Left out, as TensorRT does not run them or --model does not name them: {names}." * bool(names)
+    names, others = ", ".join(report.left_out[:_MOST_NAMED]), len(report.left_out[_MOST_NAMED:])
+    more = f" and {others} more" if others else ""
+    return f"Left out, as TensorRT does not run them or --model does not name them: {names}{more}." if names else ""
 
 
 def cap_advice(result: ModelResult) -> list[str]:

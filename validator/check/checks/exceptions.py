@@ -57,7 +57,7 @@ def _mind_the_axis(result: CheckResult, reading: Reading, table: Table, comparis
     is_surely_batch = layout.declared or _ignores_inputs(reading, table) or (layout.lists_entries and setup.lists_vary)
     if rows:
         moved = max(row.difference.errors.get(reading.key, 0) for row in rows)
-        if moved > _SAME_ANSWER and not is_surely_batch:
+        if moved >= max(_SAME_ANSWER, _FAR_LESS * reading.error) and not is_surely_batch:
             raise NotABatchAxis("the reference's rows depend on each other")
         if moved > reading.limit.fault:
             return replace(result, details=(*result.details, _EXPORT), blames_export=True)
@@ -87,12 +87,11 @@ def _ignores_inputs(reading: Reading, table: Table) -> bool:
 def _is_unlike_tokens(reading: Reading, table: Table) -> Asking[bool]:
     key, size, answers = reading.key, reading.row.size, table.of_kind(Kind.BATCH)
     smaller = level(rows_of(each for each in answers if table.setup.base < each.size < size), key)
+    if any(each.is_reshaped for each in answers):  # As a table of scores for all pairs of rows is.
+        return False
     # Tokens affect each other from the second on.
-    if (
-        table.setup.has_pictures
-        or math.isinf(reading.error)
-        or (smaller is not None and smaller < _FAR_LESS * reading.error)
-    ):
+    starts_late = smaller is not None and smaller < _FAR_LESS * reading.error
+    if starts_late or table.setup.has_pictures or math.isinf(reading.error):
         return True
     # A token's answer would follow its place or its neighbours, so the last row would differ in a longer batch.
     pool, longer = table.round(0), min(size + 2, table.setup.largest)

@@ -17,18 +17,17 @@ _ANSWERS_OF_AN_INSTANCE = 2
 """One from its general kernels, and one from those that replace them."""
 _LEAST_SHARE = 1 / 4
 """Of the requests, where chance or a rare fault in batches could also spoil a few."""
-_OVERLAP_ROUNDS = 4
-_OVERLAPS = "overlapping requests"
+_OVERLAP_ROUNDS = 6
 
 
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     limits = {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
-    serial = yield from _one_at_a_time(table, limits)
-    if serial.has_failed or not table.setup.overlaps:
-        return serial
-    overlapping = yield from _overlapping(table, limits)
-    is_graver = overlapping.outcome.gravity > serial.outcome.gravity
-    return overlapping if is_graver else replace(serial, gaps=overlapping.gaps)
+    results = [(yield from _one_at_a_time(table, limits))]
+    for size in table.setup.overlaps:
+        if not results[-1].has_failed:
+            results.append((yield from _overlapping(table, limits, size)))
+    worst = max(results, key=lambda each: each.outcome.gravity)
+    return worst if worst.has_failed else replace(worst, gaps=tuple(gap for each in results for gap in each.gaps))
 
 
 def is_unstable(result: CheckResult) -> bool:
@@ -90,29 +89,28 @@ def _unstable(reading: Reading, table: Table) -> CheckResult:
     return CheckResult(Outcome.FAILED, summary, reading, sizes_wrong=frozenset([table.setup.base]))
 
 
-def _overlapping(table: Table, limits: Limits) -> Asking[CheckResult]:
-    """At a size that is right one request at a time, so that only the overlap can be to blame."""
+def _overlapping(table: Table, limits: Limits, size: int) -> Asking[CheckResult]:
+    """Only at a size that is right one request at a time, so that nothing but the overlap can be to blame."""
     is_batch_fault = table.setup.is_obvious or any(each.is_wrong(limits) for each in table.of_kind(Kind.BATCH))
-    for size in table.setup.overlaps:
-        batches = [batch.samples for batch in rotations(size, table.round(0))]
-        serial = [each for each in table.of_kind(Kind.BATCH) if each.size == size and each.is_sure]
-        if any(each.looks_off(limits) for each in serial):
-            continue
-        yield [Probe(batches[0], purpose="before overlap")] * (size > 1)
-        probes = [Probe(batches[turn % len(batches)], Kind.OVERLAPPING, "", turn) for turn in range(_OVERLAP_ROUNDS)]
-        yield [replace(probe, need=Need.LATER if is_batch_fault else Need.SPARE) for probe in probes[:2]]
-        answers = [each for each in table.of_kind(Kind.OVERLAPPING) if each.size == size and each.is_sure]
-        if not (reading := weigh(rows_of(answers), limits, table.available)):
-            continue
-        if not reading.grade:
-            return CheckResult(Outcome.PASSED, reading=reading)
+    if any(each.looks_off(limits) for each in table.of_kind(Kind.BATCH) if each.size == size and each.is_sure):
+        return not_run("it is off one request at a time")
+    batches = [batch.samples for batch in rotations(size, table.round(0))]
+    if size > 1:
+        yield [Probe(batches[0], purpose="before overlap")]
+    probes = [Probe(batches[turn % len(batches)], Kind.OVERLAPPING, "", turn) for turn in range(_OVERLAP_ROUNDS)]
+    yield [replace(probe, need=Need.LATER if is_batch_fault else Need.SPARE) for probe in probes[:2]]
+    answers = [each for each in table.of_kind(Kind.OVERLAPPING) if each.size == size and each.is_sure]
+    if not (reading := weigh(rows_of(answers), limits, table.available)):
+        what = f"overlapping requests of size {size}"
+        if is_batch_fault:
+            return not_run("", Gap(what, "a check under a cap can try them", GapKind.OPEN))
+        return not_run("", Gap(what, "ours could not be sent at once and unmerged"))
+    if reading.grade:
         yield [*probes, *(Probe(batch, Kind.BATCH, "after overlap", turn) for turn in range(2) for batch in batches)]
         if is_fault(reading) and sum(each.is_wrong(limits) for each in answers) >= _LEAST_SHARE * len(answers):
             summary = f"Wrong while requests overlap on its {table.setup.instances} instances: {off_by(reading)}"
             return CheckResult(Outcome.FAILED, summary, reading, details=("One instance may be right: try `count: 1`",))
         reading = weigh_unconfirmed(rows_of(answers), limits, table.available) or reading
-        if reading.grade:
-            return doubt("while requests overlap", reading, "set `limits.batch`", table.setup)
-        return CheckResult(Outcome.PASSED, reading=reading)
-    gap = Gap(_OVERLAPS, "a check under a cap can try them", GapKind.OPEN)
-    return not_run("", gap if is_batch_fault else Gap(_OVERLAPS, "ours could not be sent at once and unmerged"))
+    if reading.grade:
+        return doubt("while requests overlap", reading, "set `limits.batch`", table.setup)
+    return CheckResult(Outcome.PASSED, reading=reading)
