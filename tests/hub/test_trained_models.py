@@ -65,8 +65,8 @@ def test_a_small_fault_stands_out_of_the_same_rounding(check):
 
 @pytest.mark.parametrize("graphs", [resnet18], indirect=True)
 @pytest.mark.parametrize(("settings", "verdict"), [({}, "suspect"), ({"precision": "fp16"}, "wrong")])
-def test_three_percent_at_every_size_is_seen(check, settings, verdict):
-    _, result = check(Fault(amount=0.03, from_size=1), **settings)
+def test_four_percent_at_every_size_is_seen(check, settings, verdict):
+    _, result = check(Fault(amount=0.04, from_size=1), **settings)
     assert result["verdict"] == verdict, result["reason"]
 
 

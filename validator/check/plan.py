@@ -14,7 +14,7 @@ from validator.probe.padding import are_padded_alike
 from validator.probe.profiles import further_ranges
 from validator.probe.shapes import ShapeChoice
 from validator.probe.source import in_probing_order
-from validator.probe.values import SMALL_INTEGERS, can_vary
+from validator.probe.values import can_vary, has_vocabulary
 from validator.results.checks import Gap
 from validator.runners.wire import digest
 from validator.samples import read_samples
@@ -82,7 +82,7 @@ class Plan:
         if opener.padded:
             full = usual if opener.guessed else ShapeChoice(0, opener.padded[-1])
             yield Case(full, "no padding", is_padded=False)
-        if any((spec.index_limit or 0) > SMALL_INTEGERS for spec in inputs):
+        if has_vocabulary(inputs):
             yield Case(usual, "any token", any_token=True)
         yield from self._profile_end()
         if any(spec.is_ragged for spec in inputs):

@@ -14,7 +14,7 @@ from validator.judge.outputs import Items, Rule, Values, compare, grains_of, ten
 from validator.judge.recognise import choose_rules
 from validator.probe.batches import EVERY_SIZE_UP_TO, plan_sweep, swept_sizes
 from validator.probe.padding import lengths_of
-from validator.probe.values import image_axes
+from validator.probe.values import has_vocabulary, image_axes
 from validator.settings import ModelSettings
 from validator.settings.model import OutputSettings
 from validator.tensors import is_float
@@ -81,6 +81,7 @@ def setup_of(case: Case, opened: Opened, rules: Sequence[Rule], all_sizes: bool)
         is_obvious=opened.is_obvious,
         real_samples=len(case.choice.samples),
         is_mixed=case.is_mixed,
+        are_tokens_rare=has_vocabulary(layout.inputs) and not (case.any_token or case.choice.samples),
         has_pictures=any(image_axes(values.shape) for values in first.sample.inputs.values()),
         floats={name for name, values in first.outputs.items() if is_float(values.dtype)} - listed,
         lists_vary=any(len({each.outputs[name].shape for each in pool.entries}) > 1 for name in first.outputs),

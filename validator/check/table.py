@@ -146,6 +146,8 @@ class Setup:
     """How many of the samples are the user's. They come first."""
     is_mixed: bool = False
     """The samples have several shapes, so no request can hold two of them."""
+    are_tokens_rare: bool = False
+    """They are the lowest ids of a large vocabulary."""
     has_pictures: bool = False
     floats: Collection[str] = ()
     """The outputs of a float type that are not lists."""

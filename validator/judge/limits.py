@@ -54,6 +54,8 @@ _TIMES_SIMULATED_IF_MIXED = Limit(1.25, 4)
 """Undeclared, with answers too fine for bf16. Its body may still be: above the floor, such engines reach 1.2 times."""
 _INT8_TIMES_SIMULATED = {Statistic.WHOLE: 24, Statistic.PART: 48}
 """Plainly calibrated, MiniLM reaches 19 times, and 33 in a part. A miscompiled engine was 50 times off as a whole."""
+_INT8_ON_RARE_TOKENS = 1.5
+"""No calibration has seen the lowest ids of a vocabulary. On them MiniLM is off by up to 68%, and on others by 46%."""
 _INT8_UNEVENNESS = 8
 """INT8 spares no sample, so an engine that is this much better on some is wrong on the others."""
 _LEAST_SIMULATED = 0.025
@@ -109,19 +111,23 @@ def precision_limit(key: Key, own_error: float, grain: Grain, settings: ModelSet
     return floor if own_error < _EXACT else Limit(level, level)
 
 
-def reference_limit(key: Key, rounding: Rounding | None, grain: Grain, settings: ModelSettings) -> Limit:
+def reference_limit(
+    key: Key, rounding: Rounding | None, grain: Grain, settings: ModelSettings, are_tokens_rare: bool = False
+) -> Limit:
     """For a sample alone against the reference."""
     if override := settings.output(key.output).limits.reference or settings.limits.reference:
         return _for(key, override, override)
     precision, fixed = settings.precision, _FIXED[settings.precision]
     if key.statistic is Statistic.SHARE:
         return Limit(*map(max, _SHARE_AGAINST_REFERENCE, fixed))
-    int8_times = _INT8_TIMES_SIMULATED[key.statistic]
+    stretch = _INT8_ON_RARE_TOKENS if are_tokens_rare else 1
+    int8_times = stretch * _INT8_TIMES_SIMULATED[key.statistic]
     if precision == "int8":
         # It clips outliers by design, so a sensitive network's parts get the room that they would have undeclared.
         room = int8_times if key.statistic is Statistic.PART else _TIMES_SIMULATED_IN_BF16.fault
         room *= rounding.simulated if rounding else 0
-        return Limit(_for(key, *fixed).suspect, max(_for(key, *fixed).fault, room))
+        suspect, fault = _for(key, stretch * fixed.suspect, stretch * fixed.fault)
+        return Limit(suspect, max(fault, room))
     if rounding is None:
         return _for(key, _of_spread(fixed.suspect, grain, BF16_STEP), fixed.fault)
     floor = _for(key, 0, _of_spread(_LEAST_SIMULATED, grain, grain.step)).fault
@@ -132,7 +138,7 @@ def reference_limit(key: Key, rounding: Rounding | None, grain: Grain, settings:
         int8 = min(int8_times * rounding.simulated, _INT8_UNEVENNESS * rounding.least_seen)
         fault = max(_for(key, *fixed).fault, int8)
     if key.statistic is Statistic.WHOLE:
-        fault = max(min(fault, BEYOND_ROUNDING.fault), times.fault * rounding.simulated)
+        fault = max(min(fault, stretch * BEYOND_ROUNDING.fault), times.fault * rounding.simulated)
     return Limit(suspect, max(suspect, fault))
 
 

@@ -53,6 +53,11 @@ def can_vary(
     return usual is not None and other is not None and bool((usual != other).any())
 
 
+def has_vocabulary(specs: Sequence[TensorSpec]) -> bool:
+    """Whether the ONNX file shows a table that is larger than the usual ids reach."""
+    return any((spec.index_limit or 0) > SMALL_INTEGERS for spec in specs)
+
+
 def _main(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> TensorSpec:
     return max(specs, key=lambda spec: (not is_structural(spec.name), math.prod(shapes[spec.name])))
 

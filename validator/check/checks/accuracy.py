@@ -23,13 +23,13 @@ _HOPELESS = 100
 
 def limits_of(table: Table, comparison: Comparison) -> Limits:
     alone, rounded = (rows_of(comparison.of_kind(kind)) for kind in (Kind.ALONE, Kind.ROUNDED))
-    limits = {}
+    limits, setup = {}, table.setup
     for key, grain in comparison.grains.items():
         simulated, seen = _errors(rounded, key), sorted(_errors(alone, key))
         finite = list(filter(math.isfinite, simulated))
         rounding = Rounding(max(finite, default=0), seen[1] if seen[1:] and grain.averages else math.inf)
         is_known = comparison.can_simulate and (finite or not simulated)
-        limits[key] = reference_limit(key, rounding if is_known else None, grain, table.setup.settings)
+        limits[key] = reference_limit(key, rounding if is_known else None, grain, setup.settings, setup.are_tokens_rare)
     return limits
 
 
