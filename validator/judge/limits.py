@@ -55,7 +55,7 @@ _TIMES_SIMULATED_IF_MIXED = Limit(1.25, 4)
 _INT8_TIMES_SIMULATED = {Statistic.WHOLE: 24, Statistic.PART: 48}
 """Plainly calibrated, MiniLM reaches 19 times, and 33 in a part. A miscompiled engine was 50 times off as a whole."""
 _INT8_ON_RARE_TOKENS = 1.5
-"""No calibration has seen the lowest ids of a vocabulary. On them MiniLM is off by up to 68%, and on others by 46%."""
+"""No calibration has seen the lowest ids of a vocabulary. On them MiniLM is off by 60% to 73%, on others by 40%."""
 _INT8_UNEVENNESS = 8
 """INT8 spares no sample, so an engine that is this much better on some is wrong on the others."""
 _LEAST_SIMULATED = 0.025
