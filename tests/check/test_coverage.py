@@ -318,3 +318,27 @@ def test_no_repair_is_advised_that_could_not_keep_a_shared_input():
     result = check_spoilt(DENOISER, lambda sample, timestep: len(sample) > 1, limit=0)
     with_file = replace(result, reference=replace(result.reference, onnx_path=Path("model.onnx")))
     assert (result.verdict, repair_command(with_file, None)) == ("batch_divergent", None)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("faults", "expected"), [((), ("healthy", 8)), ((Fault(from_size=7),), ("batch_divergent", 6))]
+)
+def test_one_sensitive_token_of_one_sample_is_no_doubt_and_lowers_no_cap(faults, expected, reference):
+    """On an H200, T5 moved such a token by 14% in every batch, and its whole row by 0.45%."""
+
+    class OneToken(StandInRunner):
+        sensitive = None
+
+        def infer(self, inputs):
+            ids, y = inputs["input_ids"], super().infer(inputs).outputs["y"].copy()
+            self.sensitive = ids[0] if self.sensitive is None else self.sensitive
+            y[(ids == self.sensitive).all(axis=1) & (len(ids) > 1), 0] *= 1.2
+            return Reply({"y": y})
+
+    engine = StandIn(encoder(PER_TOKEN), faults, noise=0.002, length_range=(512, 512))
+    result = check_standin(
+        engine, reference=reference and InProcessReference(engine.onnx, is_engine=True), runner=OneToken(engine)
+    )
+    assert (result.verdict, result.safe_batch_size) == expected, result.reason
+    assert max(error for each in result.measurements for error in each.row_errors) > 0.005

@@ -123,7 +123,10 @@ def _weigh_key(rows: Sequence[Row], key: Key, limit: Limit, available: int, cali
         witnesses = _most_samples_at_one_place(failed, key.output)
     if witnesses >= min(WITNESSES, available) and len({row.request for row in failed}) >= min(WITNESSES, available):
         return Reading(Grade.FAULT, key, error, limit, worst)
-    return Reading(Grade.DOUBT if error > limit.suspect else Grade.PASS, key, error, limit, worst)
+    # Rounding moves one part of the odd sample that far, as it does one token in T5.
+    needed = min(2, available) if key.statistic is Statistic.PART and error <= limit.fault else 1
+    doubters = {row.sample for row in rows if row.difference.errors[key] > limit.suspect}
+    return Reading(Grade.DOUBT if len(doubters) >= needed else Grade.PASS, key, error, limit, worst)
 
 
 def _vote(rows: Sequence[Row], key: Key, limit: Limit, available: int) -> Grade:
