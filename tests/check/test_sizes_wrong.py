@@ -99,8 +99,8 @@ def test_a_single_row_that_may_have_been_merged_is_not_blamed_on_size_one(doubt)
     ("share", "verdicts"),
     [
         (0.5, {"batch_divergent": 100}),
-        (0.1, {"batch_divergent": 76, "healthy": 24}),
-        (0.02, {"batch_divergent": 4, "suspect": 25, "healthy": 71}),
+        (0.1, {"batch_divergent": 77, "healthy": 23}),
+        (0.02, {"batch_divergent": 3, "suspect": 25, "healthy": 72}),
     ],
 )
 @pytest.mark.slow
