@@ -15,6 +15,7 @@ from validator.check.evaluate import WITHOUT_REFERENCE
 from validator.demo.faults import Fault, add_rounding
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
+from validator.errors import InferenceError
 from validator.report.advice import repair_command
 from validator.runners.base import Reply
 
@@ -342,3 +343,13 @@ def test_one_sensitive_token_of_one_sample_is_no_doubt_and_lowers_no_cap(faults,
     )
     assert (result.verdict, result.safe_batch_size) == expected, result.reason
     assert max(error for each in result.measurements for error in each.row_errors) > 0.005
+
+
+def test_a_model_with_a_shared_input_that_refuses_everything_is_inconclusive():
+    class Refuses:
+        def infer(self, inputs):
+            raise InferenceError("no")
+
+    text = "g (float[n, 8] x, float[1] step) => (float[1, 8] y) { h = ReduceMax(x, zero)\n y = Add(h, step) }"
+    result = check_standin(StandIn(compile_graph(text, zero=integers(0))), 0, reference=False, runner=Refuses())
+    assert (result.verdict, result.errored, result.summary) == ("inconclusive", True, "Requests failed: no")

@@ -117,7 +117,7 @@ def layout_of(signature: Signature, guess_batch_axis: bool = True) -> Layout:
     rows, has_rows = tuple(map(_without_axis, inputs)), any(len(spec.shape) > 1 for spec in data)
     one_row = whole
     if has_rows and first[0] in (1, VARIABLE):
-        one_row = guessed(rows, outputs, outputs_have_rows=False, hides_batches=first[0] == VARIABLE)
+        one_row = guessed(rows, outputs, outputs_have_rows=False, hides_batches=first[0] == VARIABLE, instead=whole)
     if first[0] != VARIABLE:
         if has_rows and all(spec.shape[:1] == first for spec in outputs):
             return guessed(rows, tuple(map(_without_axis, outputs)), first[0], first[0], instead=whole)
