@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,32 +35,29 @@ class Measure:
         entries = self._pool.entries
         if self._pool.layout.lists_entries and samples[1:]:
             return self._as_one_list(self.rules, samples, rows[0], [entries[each].outputs for each in samples], request)
-        measured: list[Row] = []
-        last: dict[int, tuple[Tensors, Row]] = {}
-        for position, (sample, outputs) in enumerate(zip(samples, rows, strict=True)):
+
+        def measure(sample: int, position: int, outputs: Tensors) -> Row | None:
             if not entries[sample].is_yardstick:
-                continue
-            if sample not in last or not _identical(outputs, last[sample][0]):
-                row = Row(sample, request, len(samples), position, self._moved(sample, outputs, len(samples)))
-                is_off = any(error > limits[key].suspect for key, error in row.difference.errors.items())
-                last[sample] = outputs, self._with_variant(row, outputs) if is_off else row
-            measured.append(last[sample][1].at(position))
-        return measured
+                return None
+            row = Row(sample, request, len(samples), position, self._moved(sample, outputs, len(samples)))
+            is_off = any(error > limits[key].suspect for key, error in row.difference.errors.items())
+            return self._with_variant(row, outputs) if is_off else row
+
+        return _each_row(samples, rows, measure)
 
     def against_reference(self, samples: Sequence[int], rows: Sequence[Tensors], request: int) -> list[Row]:
         entries, rules = self._pool.entries, self.reference_rules
         if self._pool.layout.lists_entries and samples[1:]:
             return self._as_one_list(rules, samples, rows[0], [entries[each].reference for each in samples], request)
-        measured: list[Row] = []
-        last: dict[int, tuple[Tensors, Row]] = {}
-        for position, (sample, outputs) in enumerate(zip(samples, rows, strict=True)):
-            if not (expected := entries[sample].reference):
-                continue
-            if sample not in last or not _identical(outputs, last[sample][0]):
-                last[sample] = outputs, Row(sample, request, len(samples), position, compare(rules, outputs, expected))
-            if last[sample][1].difference.errors:
-                measured.append(last[sample][1].at(position))
-        return measured
+
+        def measure(sample: int, position: int, outputs: Tensors) -> Row | None:
+            expected = entries[sample].reference
+            difference = compare(rules, outputs, expected) if expected else None
+            return (
+                Row(sample, request, len(samples), position, difference) if difference and difference.errors else None
+            )
+
+        return _each_row(samples, rows, measure)
 
     def is_reshaped(self, samples: Sequence[int], rows: Sequence[Tensors]) -> bool:
         names = [rule.name for rule in self.rules if isinstance(rule, Values | Labels)]
@@ -95,6 +92,21 @@ class Measure:
         """A reply that cannot be divided among its rows has one error, which each of them gets."""
         difference = compare(rules, reply, self._pool.layout.listed(parts, reply)) if all(parts) else None
         return [Row(sample, request, len(samples), at, difference) for at, sample in enumerate(samples) if difference]
+
+
+def _each_row(
+    samples: Sequence[int], rows: Sequence[Tensors], measure: Callable[[int, int, Tensors], Row | None]
+) -> list[Row]:
+    """A sample that comes again with the very same answer is measured once."""
+    measured: list[Row] = []
+    last: dict[int, tuple[Tensors, Row]] = {}
+    for position, (sample, outputs) in enumerate(zip(samples, rows, strict=True)):
+        if sample in last and _identical(outputs, last[sample][0]):
+            measured.append(last[sample][1].at(position))
+        elif row := measure(sample, position, outputs):
+            last[sample] = outputs, row
+            measured.append(row)
+    return measured
 
 
 def _identical(one: Tensors, other: Tensors) -> bool:

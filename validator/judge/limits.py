@@ -104,7 +104,7 @@ def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSett
 def precision_limit(key: Key, own_error: float, grain: Grain, settings: ModelSettings) -> Limit:
     """As `batch_limit`, where ONNX Runtime has shown the engine's own error alone."""
     if key.statistic is Statistic.SHARE or settings.output(key.output).limits.batch or settings.limits.batch:
-        return batch_limit(key, None, grain, settings)
+        return repeat_limit(key, grain, settings)
     step = _step(grain, settings)
     floor = _for(key, _of_spread(_FLOOR, grain, step), _of_spread(_IN_BATCH.suspect, grain, step))
     level = max(_OWN_ERROR_TIMES * own_error, floor.suspect)
@@ -149,7 +149,7 @@ def is_gross(key: Key, error: float, limit: Limit) -> bool:
 
 def is_obvious(key: Key, error: float, grain: Grain, settings: ModelSettings) -> bool:
     """In a batch. In a short row, the rounding of a few samples can pass the limit by chance."""
-    limit = batch_limit(key, None, grain, settings)
+    limit = repeat_limit(key, grain, settings)
     return is_gross(key, error, limit) or (key.statistic is Statistic.WHOLE and grain.averages and error > limit.fault)
 
 

@@ -47,10 +47,6 @@ class ReferenceAdapter:
     def answer(self, sample: Tensors) -> Tensors:
         return self.answers(self._filling_its_batch(sample))[0]
 
-    @property
-    def has_graph(self) -> bool:
-        return self._reference.info.onnx_path is not None
-
     def rounded(self, sample: Tensors) -> Tensors:
         """The answer under simulated rounding. Empty if there is no graph at hand, or it does not run that way."""
         if isinstance(self._reference, Roundable):

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from validator.check.checks import repeatable
 from validator.check.checks.base import Asking, CheckResult, Results, not_run
-from validator.check.checks.repeatable import is_unstable
 from validator.check.checks.sizes import Sizes
 from validator.check.table import Answer, Kind, Probe, Table, rows_of
-from validator.judge.limits import Limit, Limits, batch_limit, repeat_limit
+from validator.judge.limits import Limit, Limits, batch_limit
 from validator.judge.outputs import Key, Statistic
 from validator.judge.weigh import WITNESSES, Reading, level
 from validator.probe.batches import covering
@@ -39,7 +39,7 @@ def _nudge(answers: Sequence[Answer], key: Key) -> float:
 
 def nudges_for(answers: Iterable[Answer], table: Table) -> list[Probe]:
     """Of the samples whose answers may or may not be rounding. The first gets several, in case it is the only one."""
-    limits = {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+    limits = repeatable.limits_of(table)
     whole = {key: limit for key, limit in limits.items() if key.statistic is not Statistic.PART}
     rows = rows_of(each for each in answers if each.looks_off(limits) and not each.is_wrong(whole))
     off = (
@@ -51,7 +51,7 @@ def nudges_for(answers: Iterable[Answer], table: Table) -> list[Probe]:
 
 
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
-    if is_unstable(earlier["repeatable"]):
+    if repeatable.is_unstable(earlier["repeatable"]):
         return not_run("its answers alone are unstable")
     sizes = Sizes(table, table.answers, limits_of(table))
     if len(sizes.samples) < min(WITNESSES, table.available):

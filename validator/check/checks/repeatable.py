@@ -20,8 +20,12 @@ _LEAST_SHARE = 1 / 4
 _OVERLAP_ROUNDS = 6
 
 
+def limits_of(table: Table) -> Limits:
+    return {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+
+
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
-    limits = {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+    limits = limits_of(table)
     results = [(yield from _one_at_a_time(table, limits))]
     for size in table.setup.overlaps:
         if not results[-1].has_failed:
