@@ -14,6 +14,8 @@ from validator.results.impact import CapImpact
 
 if TYPE_CHECKING:
     from validator.tensors import Tensors
+else:  # Decoding resolves every annotation, and `status` has no time to import NumPy.
+    Tensors = dict
 
 PROVISIONAL = "Too few single rows ran alone beside the clients, so it may be wrong at every size."
 UNPROVEN = "Its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven."

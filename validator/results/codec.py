@@ -1,7 +1,6 @@
 """Results as JSON, and back. Fields are only ever added."""
 
 import math
-import operator
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from validator.buckets.paths import shown
-from validator.results import Agreement, ModelResult, ReferenceInfo, Report, Verdict
-from validator.results.checks import CheckSummary, Covered, Gap, GapKind, Outcome
+from validator.results import ModelResult, Report
 from validator.results.format_1 import typed_fields
 from validator.results.impact import CapImpact
+from validator.system.stored import from_plain
 
 SCHEMA = 1
 _PLAIN = (
@@ -76,42 +75,21 @@ def result_json(result: ModelResult) -> dict[str, Any]:
 def result_from_json(fields: Mapping[str, Any]) -> ModelResult:
     """Raises KeyError, TypeError or ValueError for anything that is not a result."""
     fields = fields if "summary" in fields else {**fields, **typed_fields(fields)}
-    reference = fields.get("reference")
-    plain: dict[str, Any] = {key: fields[key] for key in (*_PLAIN, *_ERRORS) if key in fields}
-    plain |= {key: math.inf for key in _ERRORS if fields.get(key) == _INFINITY}
-    plain |= {key: tuple(map(operator.index, fields.get(key, ()))) for key in _SIZES}
-    return ModelResult(
-        verdict=Verdict(fields["verdict"]),
-        details=tuple(map(str, fields.get("details", ()))),
-        gaps=tuple(Gap(str(each["what"]), str(each["why"]), GapKind(each["kind"])) for each in fields["gaps"]),
-        checks=tuple(map(_check, fields.get("checks", ()))),
-        covered=tuple(
-            Covered(
-                {name: tuple(shape) for name, shape in each["shape"].items()},
-                each["inputs"],
-                tuple(each["batch_sizes"]),
-            )
-            for each in fields.get("covered", ())
-        ),
-        at_fault=tuple(map(str, fields.get("at_fault", ()))),
-        agreement=_agreement(fields.get("agreement"), fields.get("agreement_on") or {}),
-        engine_path=_path(fields.get("engine_path")),
-        reference=ReferenceInfo(reference["source"], reference["provider"], _path(reference.get("onnx_path")))
-        if reference
-        else None,
-        **plain,
-    )
+    own = {key: value for key, value in _unbounded(fields).items() if key != "cap_impact"}
+    own["checks"] = list(map(_unbounded, fields.get("checks", ())))
+    own["agreement"] = fields.get("agreement") and {**fields["agreement"], **(fields.get("agreement_on") or {})}
+    result = from_plain(ModelResult, own)
+    if result.agreement and result.agreement.of < 1:
+        raise ValueError("an agreement of nothing")
+    return result
 
 
 def _finite(error: float | None) -> float | None:
     return _INFINITY if error == math.inf else error
 
 
-def _check(fields: Mapping[str, Any]) -> CheckSummary:
-    error, limit = (math.inf if fields[key] == _INFINITY else fields[key] for key in ("error", "limit"))
-    return CheckSummary(
-        fields["name"], Outcome(fields["result"]), error, limit, fields["why"], fields["safe_batch_size"]
-    )
+def _unbounded(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: math.inf if value == _INFINITY else value for key, value in fields.items()}
 
 
 def _impact_json(impact: CapImpact) -> dict[str, Any]:
@@ -123,19 +101,5 @@ def _impact_json(impact: CapImpact) -> dict[str, Any]:
     }
 
 
-def _agreement(counts: Mapping[str, Any] | None, on: Mapping[str, Any]) -> Agreement | None:
-    if not counts:
-        return None
-    agreed, of, size = map(operator.index, (counts["agreed"], counts["of"], on.get("batch_size", 1)))
-    if of < 1:
-        raise ValueError("an agreement of nothing")
-    differing = tuple(map(str, on.get("differing", ())))
-    return Agreement(str(counts["kind"]), agreed, of, str(on.get("output", "")), size, differing)
-
-
 def _text(path: Path | None) -> str | None:
     return shown(path) if path else None
-
-
-def _path(text: str | None) -> Path | None:
-    return Path(text) if text else None
