@@ -8,12 +8,12 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests.history.rig import incident
 from tests.history.test_counting import FAULTY, LOAD, ours, ran
-from tests.quarantine.rig import command
+from tests.quarantine.rig import command, engine_record
 from validator.history.episode import Episode, identified
 from validator.modelconfig.splitting import piece_size
 from validator.quarantine.archive import HistoryFiles, histories
 from validator.quarantine.state import codec
-from validator.quarantine.state.record import Applied, Desired, Finding, Key, Measure, Quarantine, State, Status
+from validator.quarantine.state.record import Applied, Desired, Key, Measure, Quarantine, State, Status
 from validator.results import Verdict
 from validator.results.incident import Interval
 from validator.settings import Settings
@@ -46,7 +46,8 @@ def held(action, limit=1):
 @pytest.fixture
 def tell(tmp_path):
     def tell(episode, record=None, result=FAULTY):
-        state = State(quarantines=(record,) if record else (), findings=(Finding(KEY, result, 3.0),))
+        engines = (engine_record(KEY, result, 3.0),) if result.verdict.faulty else ()
+        state = State(quarantines=(record,) if record else (), engines=engines)
         (tmp_path / "state.json").write_bytes(codec.encode(state))
         if episode:
             HistoryFiles(Settings(triton=KEY.triton, state_dir=tmp_path)).write("m", [episode], {})

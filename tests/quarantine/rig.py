@@ -16,6 +16,8 @@ from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.errors import ValidatorError
 from validator.modelconfig import read_config
+from validator.quarantine.state.failures import failures_in
+from validator.quarantine.state.record import EngineRecord
 from validator.results import ModelResult, Verdict
 from validator.service.controller import QuarantineController
 from validator.service.history import History
@@ -47,14 +49,15 @@ class SteppedSidecar(QuarantineController):
         super().__init__(settings, self.server, self.loads)
 
     def look(self):
-        again = self.tick(self.server.index())
+        again = self.sync_changed(self.server.index())
         self.loads.look(self.server.index())
         return again
 
     def observe(self, name, results):
         """Act on these results, and return what is then published."""
-        self.judge(name, results)
-        self.act(name, results, lambda copy: self._probe(copy, name))
+        self.add_check(name, results)
+        self.sync(name)
+        self.try_private_copy(name, results, lambda copy: self._probe(copy, name))
         return self.describe(name, results)
 
     def check(self, name="m"):
@@ -133,6 +136,10 @@ def result(repository, name="m", verdict=Verdict.BATCH_DIVERGENT, limit=8, safe=
         engine_sha256=file_sha256(repository / name / version / "model.plan") if repository else None,
         batch_divergence=0.93 if verdict.faulty else 0.0,
     )
+
+
+def engine_record(key, result, since=0, **more):
+    return EngineRecord(key, result.version, result.engine_sha256, since, tuple(failures_in(result)), **more)
 
 
 def is_right(triton, model, size):

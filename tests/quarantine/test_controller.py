@@ -30,6 +30,7 @@ from validator.modelconfig import parse_config
 from validator.quarantine.state.store import Store
 from validator.results import Verdict
 from validator.results.checks import GapKind
+from validator.service.sidecar import startup_problems
 
 
 @pytest.fixture
@@ -224,7 +225,7 @@ def test_a_forced_release_stays_released_and_keeps_its_verdict(repository, trito
 def test_what_must_not_act_changes_nothing_and_says_why(repository, triton, watch, state, caplog):
     before, faulty = tree(repository), result(repository)
     rehearsal = watch(triton, dry_run=True)
-    assert rehearsal.startup_problems() == []
+    assert startup_problems(rehearsal.settings) == []
     rehearsal.observe("m", [faulty])
     rehearsal.look()
     assert rehearsal.statuses()["m"].pending
@@ -245,14 +246,14 @@ def test_what_must_not_act_changes_nothing_and_says_why(repository, triton, watc
 
     (state / "state.json").write_text('{"format": 1, "quarant')
     sidecar = watch(triton)
-    assert "corrupt" in sidecar.startup_problems()[0]
+    assert "corrupt" in startup_problems(sidecar.settings)[0]
     assert sidecar.observe("m", [faulty]) == (faulty,)
     sidecar.look()
     assert sidecar.statuses()["m"].pending
     assert "corrupt" in sidecar.statuses()["m"].detail
     assert (tree(repository), served(sidecar.server, "m")) == (before, [8])
     with pytest.raises(UsageError, match="inside the repository"):
-        watch(triton, state_dir=repository / ".state").startup_problems()
+        startup_problems(watch(triton, state_dir=repository / ".state").settings)
 
 
 def test_the_brake_holds_across_restarts_and_lets_go_after_an_hour(repository, start_triton, watch, monkeypatch):

@@ -152,7 +152,7 @@ def test_a_simulated_full_disk_at_any_write_damages_nothing(repository, offline,
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("", "corrupt"), ("[]", "corrupt"), ('{"format": 1}', "corrupt"), ('{"format": 2}', "newer triton-validator")],
+    [("", "corrupt"), ("[]", "corrupt"), ('{"format": 1}', "corrupt"), ('{"format": 3}', "newer triton-validator")],
 )
 def test_a_state_that_cannot_be_read_stops_every_command(repository, offline, state, content, cause):
     write_nested(repository)

@@ -17,10 +17,11 @@ from validator.errors import Refused
 from validator.quarantine.rules.policy import is_proof
 from validator.quarantine.rules.proof import require_proof
 from validator.quarantine.state import codec
-from validator.quarantine.state.status import ON_TRIAL
+from validator.quarantine.state.status import status_of
 from validator.results import Verdict
 from validator.results.checks import GapKind
-from validator.results.codec import result_from_json
+from validator.results.codec import result_from_json, result_json
+from validator.system.stored import to_plain
 
 FIXTURE = Path(__file__).parent / "format-1"
 STORED = (FIXTURE / "state/state.json").read_bytes()
@@ -56,9 +57,28 @@ def holds(whole, part):
 
 
 @pytest.mark.parametrize("stored", [STORED, MERGED, UNPROVEN], ids=["first", "merged", "unproven"])
-def test_every_stored_value_is_written_back(stored):
-    state = codec.decode(stored)
-    assert holds(json.loads(codec.encode(state)), json.loads(stored))
+def test_every_stored_value_is_kept(stored):
+    state, document = codec.decode(stored), json.loads(stored)
+    as_format_1 = to_plain(state)
+    as_format_1["findings"] = [
+        {
+            **to_plain(engine),
+            "result": result_json(engine.result),
+            "beneath": None,
+            "judged_by": engine.failures[0].judged_by,
+            "acquittals": engine.failures[0].passes,
+            "pending": engine.inaction.action,
+            "note": engine.inaction.why,
+            "proposal": engine.inaction.patches,
+        }
+        for engine in state.engines
+    ]
+    as_format_1["quarantines"] = [
+        {key: value for part in record.values() for key, value in part.items()}
+        | {"results": [each["result"] for each in as_format_1["findings"] if each["key"] == record["key"]]}
+        for record in as_format_1["quarantines"]
+    ]
+    assert holds({**as_format_1, "format": 1}, document)
     assert codec.decode(codec.encode(state)) == state
 
 
@@ -98,7 +118,7 @@ def test_a_stored_fault_in_merged_requests_still_needs_a_merge_to_be_released(is
     if is_reworded:
         document["findings"][0]["result"]["reason"] = "batch 2 is off by 100%"
     state = codec.decode(codec.encode(codec.decode(json.dumps(document).encode())))
-    (record,), faults = state.quarantines, [finding.result for finding in state.findings]
+    (record,), faults = state.quarantines, [engine.result for engine in state.engines]
     whole, unmerged = REPORTED["whole"], REPORTED["unmerged"]
     assert [is_proof(record, result, faults) for result in (whole, unmerged)] == [True, False]
     require_proof(record, faults, {"1": whole.engine_sha256}, 8, [whole])
@@ -107,18 +127,18 @@ def test_a_stored_fault_in_merged_requests_still_needs_a_merge_to_be_released(is
 
 
 def test_a_stored_doubt_about_the_cap_is_said_once_and_ends_with_its_flag():
-    (finding,) = codec.decode(UNPROVEN).findings
-    result = finding.result
+    (result,) = (engine.result for engine in codec.decode(UNPROVEN).engines)
     assert (result.unproven, result.needs_merge) == (True, False)
     assert [each.reason.count("a cap is unproven") for each in (result, replace(result, unproven=False))] == [1, 0]
 
 
-def test_a_trial_is_stored_as_its_sentence():
+def test_a_trial_was_stored_as_its_sentence():
     document = json.loads(STORED)
-    document["quarantines"][0]["detail"] = ON_TRIAL
+    sentence = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+    document["quarantines"][0]["detail"] = sentence
     state = codec.decode(json.dumps(document).encode())
     assert [record.status.on_trial for record in state.quarantines] == [True, False, False]
-    assert holds(json.loads(codec.encode(state)), document)
+    assert status_of(state.quarantines[0]).detail == sentence
 
 
 def test_it_opens_whole_and_releases_offline_byte_for_byte(repository, before):

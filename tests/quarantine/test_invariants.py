@@ -11,12 +11,11 @@ from validator.demo.toy_model import toy_config
 from validator.modelconfig import parse_config
 from validator.modelconfig.limits import with_limit
 from validator.modelconfig.marks import uncommented, unmarked
-from validator.quarantine.rules import findings as evidence
-from validator.quarantine.rules import policy
+from validator.quarantine.rules import evidence, policy
 from validator.quarantine.rules.published import published
 from validator.quarantine.rules.text import plain
 from validator.quarantine.state.patch import without_edit_line
-from validator.quarantine.state.record import Finding, Measure
+from validator.quarantine.state.record import EngineRecord, Measure
 from validator.results import ModelResult, Verdict
 from validator.settings import ModelSettings
 
@@ -73,11 +72,11 @@ class Life(RuleBasedStateMachine):
         if engine.startswith("bad") and limit > 2 and not lucky:
             fresh = ModelResult("m", version, Verdict.BATCH_DIVERGENT, "", 2, limit, (1, 2), None, engine)
             self.known_faulty.add(engine)
-        known = evidence.finding_about(self.findings, fresh)
-        finding = evidence.weighed(known, Finding(KEY, fresh, world.now()), reloaded=True)
+        known = evidence.record_for(self.findings, fresh)
+        finding = evidence.after_check(known, EngineRecord(KEY, version, engine, world.now()), fresh, "", reloaded=True)
         self.findings = [evidence.retired(each) for each in self.findings if each != known] + [finding] * bool(finding)
         self.checked, standing = [fresh], [evidence.standing(finding, fresh)]
-        decision = policy.desired(world.record, standing, ModelSettings(), was_faulty=bool(known), faults=())
+        decision = policy.desired(world.record, standing, ModelSettings(), faults=())
         if isinstance(decision, Measure) and not dry_run:
             world.record = policy.attempting(policy.wanting_for(world.record, KEY, decision, standing, 0), decision)
         elif decision in ("release", "drop"):

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from tests.in_process import TOY, check_standin
-from tests.quarantine.rig import result
+from tests.quarantine.rig import engine_record, result
 from validator.demo.standin import StandIn
 from validator.errors import Refused
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.proof import require_proof
 from validator.quarantine.rules.published import published
-from validator.quarantine.state.record import Applied, Desired, Finding, Key, Measure, Quarantine, Status
+from validator.quarantine.state.record import Applied, Desired, Key, Measure, Quarantine, Status
 from validator.results import ReferenceInfo, Verdict
 from validator.results.checks import GapKind
 from validator.settings import ModelSettings
@@ -56,7 +56,7 @@ def test_the_lowest_safe_size_and_the_strongest_action_win():
     ],
 )
 def test_what_verdicts_call_for(record, standing, decision):
-    assert policy.desired(record, standing, ModelSettings(), was_faulty=False, faults=()) == decision
+    assert policy.desired(record, standing, ModelSettings(), faults=()) == decision
 
 
 @pytest.mark.parametrize(
@@ -71,12 +71,12 @@ def test_what_verdicts_call_for(record, standing, decision):
     ],
 )
 def test_right_answers_under_a_cap_clear_no_model(checked, verdicts):
-    assert [each.verdict.value for each in published(CAPPED, [Finding(KEY, OLD, 0)], checked)] == verdicts
+    assert [each.verdict.value for each in published(CAPPED, [engine_record(KEY, OLD, 0)], checked)] == verdicts
 
 
 def test_a_sound_engine_under_a_cap_by_hand_is_healthy_whatever_came_before_it():
     record = BY_HAND.with_desired(engines=("new",))
-    assert published(record, [Finding(KEY, OLD, 0, current=False)], [healthy()])[0].verdict is Verdict.HEALTHY
+    assert published(record, [engine_record(KEY, OLD, 0, current=False)], [healthy()])[0].verdict is Verdict.HEALTHY
 
 
 def test_proof_covers_every_version_and_never_the_faulty_engine():

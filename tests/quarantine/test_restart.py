@@ -11,6 +11,7 @@ from validator.demo.local_triton import free_port
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.errors import TritonUnreachable
+from validator.service.sidecar import startup_problems
 
 
 def is_up(server):
@@ -42,8 +43,9 @@ def test_a_restart_applies_the_cap_is_rate_limited_and_rolls_back_a_failed_start
             settings = {"docker_host": rig.host, "restart_container": container.name, "control_mode": "none"}
             sidecar = watch(triton, **settings)
             wait_until(lambda: is_up(sidecar.server), 180)
-            assert sidecar.startup_problems() == []
-            assert "No such container" in watch(triton, **settings | {"restart_container": "x-y"}).startup_problems()[0]
+            assert startup_problems(sidecar.settings) == []
+            misnamed = watch(triton, **settings | {"restart_container": "x-y"})
+            assert "No such container" in startup_problems(misnamed.settings)[0]
 
             for name in "ab":
                 sidecar.observe(name, [result(repository, name)])

@@ -133,4 +133,4 @@ def test_a_finding_that_is_forgotten_during_a_check_stays_forgotten(repository, 
     flags = ["--triton", triton.address, "--repository", repository, "--state-dir", tmp_path / "state"]
     assert command("release", "m", "--forget", *flags)[0] == 0
     sidecar.act("m", under_the_cap, check_copy=None)
-    assert (served(sidecar.server, "m"), sidecar.findings.current("m")) == ([8], [])
+    assert (served(sidecar.server, "m"), sidecar.engines.current("m")) == ([8], [])

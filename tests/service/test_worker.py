@@ -74,7 +74,7 @@ def test_a_bug_in_one_models_check_costs_only_that_model(triton, monkeypatch, ca
         wait_until(lambda: verdicts(worker) == {"a": "healthy", "b": "healthy"})
 
 
-@pytest.mark.parametrize("method", ["judge", "act", "tick"])
+@pytest.mark.parametrize("method", ["add_check", "sync", "sync_changed"])
 def test_a_bug_in_quarantine_stops_no_check_and_is_logged_once(method, triton, monkeypatch, caplog):
     monkeypatch.setattr(QuarantineController, method, lambda *_: 1 / 0)
     with running(Settings(triton=triton.address, model=["a"], **EAGER)) as worker:
@@ -140,7 +140,7 @@ def test_the_gate_never_passes_on_a_verdict_older_than_the_engine(mounted, repos
 def test_a_verdict_is_published_before_it_is_acted_on(repository, start_triton, monkeypatch):
     put_model(repository, "m", Fault())
     seen, started = [], threading.Event()
-    monkeypatch.setattr(QuarantineController, "act", lambda *_: started.wait() and seen.append(verdicts(worker)))
+    monkeypatch.setattr(QuarantineController, "sync", lambda *_: started.wait() and seen.append(verdicts(worker)))
     with running(Settings(triton=start_triton().address, **EAGER)) as worker:
         started.set()
         assert wait_until(lambda: seen)[0] == {"m": "batch_divergent"}

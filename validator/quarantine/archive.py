@@ -16,11 +16,13 @@ from validator.errors import StorageError, UsageError
 from validator.history.episode import Episode
 from validator.history.recorder import Probes
 from validator.quarantine.repositories import key_for
-from validator.quarantine.state import codec
 from validator.quarantine.state.record import Key
 from validator.quarantine.state.store import Store
+from validator.results import ModelResult
+from validator.results.codec import result_from_json, result_json
 from validator.settings import Settings
 from validator.system.files import Stamp, require_outside, stamp
+from validator.system.stored import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,9 @@ class HistoryFiles:
             require_outside("--state-dir", self._store.folder, self._settings.repository)
             if not path.exists():
                 _make_room(self._store.subfolder(_FOLDER))
-            content = json.dumps(history, default=codec.plain).encode()
+            content = json.dumps(
+                history, default=lambda each: result_json(each) if isinstance(each, ModelResult) else vars(each)
+            ).encode()
             self._store.replace_file(path, content, path.with_suffix(f".{uuid.uuid4().hex[:8]}"))
             self._stamps[model], self._problem = stamp(path), ""
         except (StorageError, UsageError) as error:
@@ -102,12 +106,12 @@ def same_triton(address: str) -> str:
 
 def _decoded(path: Path) -> ModelHistory | None:
     try:
-        history: ModelHistory = codec.build(ModelHistory, json.loads(path.read_bytes(), object_hook=_in_range))
+        document = json.loads(path.read_bytes(), object_hook=_in_range)
+        for episode in document["episodes"]:
+            episode["result"] = episode.get("result") and to_plain(result_from_json(episode["result"]))
+        history = from_plain(ModelHistory, document)
         if not all(re.fullmatch(r"[0-9]{1,19}", each.version) for each in history.episodes):
             raise ValueError("a version is not a number")
-        for result in filter(None, (each.result for each in history.episodes)):
-            for divergence in (result.batch_divergence, result.reference_divergence):
-                float(codec.build(float | None, divergence) or 0)  # A result is decoded without checking its types.
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:

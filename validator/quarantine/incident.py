@@ -11,8 +11,8 @@ from validator.history.episode import Episode, by_interest
 from validator.history.impact import callers_of
 from validator.history.usage import Load, Usage
 from validator.quarantine.archive import histories, same_triton
-from validator.quarantine.rules.findings import finding_about
-from validator.quarantine.state.record import LIMITING, Finding, Key, Quarantine, State
+from validator.quarantine.rules.evidence import record_for
+from validator.quarantine.state.record import LIMITING, EngineRecord, Key, Quarantine, State
 from validator.quarantine.state.status import FOLDER_GONE, belonging_to, status_of
 from validator.quarantine.state.store import Store, timestamp
 from validator.report.advice import quarantine_command
@@ -45,13 +45,13 @@ def find_incident(state_dir: Path, model: str, triton: str | None, version: str 
     roots = [key.repository] if key.repository else []
     records = [each for each in belonging_to(state.quarantines, roots, key.triton) if each.model == model]
     records = [each for each in records if not each.is_only_cache]
-    findings = [each for each in belonging_to(state.findings, roots, key.triton) if each.key.model == model]
+    findings = [each for each in belonging_to(state.engines, roots, key.triton) if each.key.model == model]
     finding = next((each for each in findings if each.current and each.result.version == episode.version), None)
     record = next(iter(records), None)
     begins = min(
         each.first_seen_at for where, each in known if where == key and _is_counted(each) == _is_counted(episode)
     )
-    found = finding_about(findings, episode.result) if episode.result and episode.is_faulty else None
+    found = record_for(findings, episode.result) if episode.result and episode.is_faulty else None
     if found and found.since < begins:
         episode = replace(episode, detected_at=found.since)
     story = _Story(key, episode, record, finding, state_dir.absolute(), begins)
@@ -88,7 +88,7 @@ def _changed_lines(diff: str) -> str:
 
 def _without_history(state: State, model: str, episodes: Sequence[Episode]) -> Iterator[tuple[Key, Episode]]:
     """What was found by an earlier release, or quarantined offline."""
-    findings = [each for each in state.findings if each.key.model == model and each.result.verdict.faulty]
+    findings = [each for each in state.engines if each.key.model == model and each.result.verdict.faulty]
     for finding in () if any(each.is_faulty for each in episodes) else findings:
         result, since = finding.result, finding.since
         episode = Episode(result.version, _UNWATCHED, since, engine_sha256=result.engine_sha256, detected_at=since)
@@ -108,7 +108,7 @@ class _Story:
     key: Key
     episode: Episode
     record: Quarantine | None
-    finding: Finding | None
+    finding: EngineRecord | None
     state_dir: Path
     begins: float
     """The record of this model on this Triton."""
@@ -263,7 +263,7 @@ class _Story:
             standing = "in effect" if status.in_effect else "not in effect"
             standing += ", and not enough for this fault" * (self.state == "exposed" and not self.is_measure_enough)
             return f"{record.measure or record.desired.wanted}, {standing}. {status.detail}".removesuffix(". ")
-        return f"none. {finding.note}" if finding and finding.note and self.state != "over" else None
+        return f"none. {finding.inaction.why}" if finding and finding.inaction.why and self.state != "over" else None
 
     def _cost(self) -> Cost | None:
         """Of the quarantine that there is or, for a batch fault, of keeping to the safe size."""

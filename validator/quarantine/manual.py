@@ -18,9 +18,9 @@ from validator.quarantine.repositories import Repositories, key_for
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.caches import stale_caches
 from validator.quarantine.rules.change import Change, hashes_of
-from validator.quarantine.rules.findings import faults_in, retired
+from validator.quarantine.rules.evidence import retired
 from validator.quarantine.rules.proof import require_one_plan, require_proof
-from validator.quarantine.state.record import LIMITING, Finding, Measure, Quarantine, State
+from validator.quarantine.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine, State
 from validator.quarantine.state.status import belonging_to, status_of
 from validator.quarantine.state.store import LockedState, Store
 from validator.results import ModelResult
@@ -106,12 +106,12 @@ class Operator:
             except Rejected:
                 self._withdraw(locked, locked.saved(change.record), before)
                 raise
-            self._revise_findings(locked, model, lambda each: replace(each, pending=None, note="", proposal={}))
+            self._revise(locked, model, lambda each: replace(each, inaction=Inaction()))
             return self._result(change, observe(record, locked.state, self._world), impact)
 
     def release(self, model: str, report: Sequence[ModelResult] | None, force: bool, forget: bool) -> ChangeResult:
         state = self._store.read()
-        if forget and not self._find(state, model) and self._findings(state, model):
+        if forget and not self._find(state, model) and self._engines(state, model):
             if not self._settings.dry_run:
                 with changing(self._store, self._settings.load_timeout) as locked:
                     self._forget(locked, model)
@@ -134,9 +134,9 @@ class Operator:
             if forget:
                 self._forget(locked, model)
             elif record.desired.proven or change.became_ensemble:
-                self._revise_findings(locked, model, retired)
+                self._revise(locked, model, retired)
             if force or (before and before.is_only_cache):
-                self._revise_findings(locked, model, lambda each: replace(each, spoilt_cache=False))
+                self._revise(locked, model, lambda each: replace(each, spoilt_cache=False))
             now = observe(record, locked.state, self._world)
             if self._recorder and record.status.effect == "served":
                 self._recorder.read(model)
@@ -162,8 +162,8 @@ class Operator:
     def _record_suspicion(self, change: Change, state: State) -> None:
         if recorder := self._recorder:
             recorder.identify(change.model, change.engines)
-            for finding in filter(lambda each: each.current, self._findings(state, change.model)):
-                recorder.judge(finding.result, is_tensorrt=False, may_clear=False)
+            for engine in filter(lambda each: each.current, self._engines(state, change.model)):
+                recorder.judge(engine.result, is_tensorrt=False, may_clear=False)
             recorder.distrust(change.model, change.record.desired.wanted.limit)
             recorder.save_changes()
 
@@ -175,9 +175,8 @@ class Operator:
         if current and current.action in LIMITING and current.limit < wanted.limit:
             raise Refused(f"{model} is already capped at {current.limit}; to raise that, release it first")
         asked = policy.wanting(before, key_for(self._settings, model), wanted, reason, time.time())
-        asked = policy.about(
-            asked, (each.result.engine_sha256 for each in self._findings(state, model) if each.current)
-        )
+        faulty = [each.sha256 for each in self._engines(state, model) if each.current]
+        asked = policy.about(asked, faulty).with_desired(had_fault=asked.desired.had_fault or bool(faulty))
         change = prepare(asked.with_desired(by_hand=True), state, self._world)
         if 0 < (limit := change.record.applied.original_limit) < wanted.limit:
             raise Refused(f"{model} allows only {limit}, so a cap at {wanted.limit} would lower nothing")
@@ -211,9 +210,9 @@ class Operator:
             engines = change.seen.engines
             limit = (change.file and change.file.source.original.max_batch_size) or before.applied.original_limit
             require_one_plan(change.seen.plans)
-            require_proof(before, faults_in(self._findings(state, model)), engines, limit, report)
+            require_proof(before, [each.result for each in self._engines(state, model)], engines, limit, report)
             record = record.with_desired(proven=tuple(sorted(hashes_of(engines))))
-            spoilt = {*before.desired.versions, *(each.result.version for each in self._findings(state, model))}
+            spoilt = {*before.desired.versions, *(each.version for each in self._engines(state, model))}
             if stale := stale_caches(Change(record, change.seen, self._settings), spoilt):
                 proven = before.with_desired(proven=record.desired.proven)
                 asked = policy.without_caches(proven, stale, record.desired.proven, _PROVEN, time.time())
@@ -247,17 +246,17 @@ class Operator:
 
     def _forget(self, locked: LockedState, model: str) -> None:
         locked.audit(model, "forget its findings", "by hand")
-        self._revise_findings(locked, model, lambda _: None)
+        self._revise(locked, model, lambda _: None)
 
-    def _revise_findings(self, locked: LockedState, model: str, revise: Callable[[Finding], Finding | None]) -> None:
-        own = self._findings(locked.state, model)
-        revised = (revise(finding) if finding in own else finding for finding in locked.state.findings)
-        locked.update(findings=tuple(filter(None, revised)))
+    def _revise(self, locked: LockedState, model: str, revise: Callable[[EngineRecord], EngineRecord | None]) -> None:
+        own = self._engines(locked.state, model)
+        revised = (revise(engine) if engine in own else engine for engine in locked.state.engines)
+        locked.update(engines=tuple(filter(None, revised)))
 
-    def _findings(self, state: State, model: str) -> list[Finding]:
+    def _engines(self, state: State, model: str) -> list[EngineRecord]:
         record = self._find(state, model)
         roots = self._settings.repository or (record.key.repositories if record else ())
-        return [each for each in belonging_to(state.findings, roots, self._address) if each.key.model == model]
+        return [each for each in belonging_to(state.engines, roots, self._address) if each.key.model == model]
 
     def _records(self, state: State) -> list[Quarantine]:
         return belonging_to(state.quarantines, self._settings.repository, self._address)

@@ -1,6 +1,6 @@
 """Look at the repositories and at Triton. Nothing here changes either."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from validator.buckets.files import outage_of, refresh
 from validator.catalog.engine_files import engine_files, engine_sha256
 from validator.catalog.repository import model_folder, outage_for, versions_to_serve
 from validator.errors import BucketOutage
-from validator.modelconfig import ConfigError, ModelConfig, read_config
+from validator.modelconfig import ConfigError, ModelConfig, config_path, read_config
 from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
 from validator.modelconfig.marks import is_marked
 from validator.modelconfig.placeholder import is_ours
@@ -18,12 +18,12 @@ from validator.modelconfig.traits import is_ensemble, uses_tensorrt
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules.change import Change
-from validator.quarantine.rules.observed import Mode, Observed
+from validator.quarantine.rules.observed import ConfigFile, Mode, Observed, Served
 from validator.quarantine.state.record import Key, Quarantine, State
 from validator.quarantine.state.status import belonging_to
 from validator.settings import Settings
 from validator.system.files import stamp
-from validator.triton.server import IndexEntry
+from validator.triton.configs import ServedConfigs
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class World:
     settings: Settings
     triton: TritonControl | None
     """None when only files are to be touched."""
-    replaced: frozenset[str] | None = None
+    is_replaced: Callable[[str], bool] | None = None
     """As in `Observed`. Only a process that has followed Triton's loads knows this and what follows."""
+    saw_load: Callable[[str], bool] = lambda _: False
     may_be_new: bool = False
     seen_polling: bool = False
-    seen_loading: frozenset[str] = frozenset()
 
     @property
     def mode(self) -> Mode:
@@ -50,8 +50,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
     with suppress(BucketOutage):
         refresh(key.repositories, world.settings.bucket_cache_size)
     neighbours = belonging_to(state.quarantines, key.repositories, key.triton)
-    files = Repositories(key.repositories, key.config_name, state.edits).around(key.model)
-    loaded = triton.served() if triton else {}
+    files, loaded = _surroundings(record, state, triton)
     placeholders = frozenset(name for name, each in loaded.items() if is_ours(name) and is_ensemble(each.config))
     seen = Observed(
         world.mode,
@@ -59,9 +58,10 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         {name: each for name, each in loaded.items() if name not in placeholders},
         placeholders=placeholders,
         placeholders_on_disk=frozenset(_placeholders_among(record.applied.second_folders)),
-        seen_loading=world.seen_loading,
+        every_config=tuple(triton.configs.by_name.values()) if triton else (),
+        seen_loading=frozenset(filter(world.saw_load, loaded)),
         others=tuple(other for other in neighbours if other.model != key.model),
-        replaced=world.replaced or frozenset(),
+        replaced=frozenset(filter(world.is_replaced, loaded) if world.is_replaced else ()),
         may_be_new=world.may_be_new,
         restarted_at=state.restarts.get(world.settings.restart_container or "", 0.0),
     )
@@ -79,7 +79,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         engines = _hashes(file.folder, on_disk, versions_to_serve(file.folder, on_disk))
         served = tuple((own and copied_versions(own.config)) or served)  # Whichever versions a splitter is loaded as.
         served_engines = _hashes(file.folder, as_served, served)
-        faults = (each.result for each in state.findings if each.current and each.key.identity == key.identity)
+        faults = (each.result for each in state.engines if each.current and each.key.identity == key.identity)
         moved_on = any(f.version in served and f.engine_sha256 not in (None, served_engines[f.version]) for f in faults)
         seen = replace(
             seen,
@@ -87,7 +87,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
             plans={version: _distinct(engine_files(file.folder, on_disk, version)) for version in engines},
             served_engines=served_engines,
             with_onnx=frozenset(v for v in file.versions if onnx_name and (file.folder / v / onnx_name).exists()),
-            doubted=moved_on and world.replaced is None,
+            doubted=moved_on and world.is_replaced is None,
         )
     if file and record.measure and (second := record.measure.second_name):
         versions = [*record.measure.hashes]
@@ -95,9 +95,33 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
         splitters = (file.folder / SPLITTER_FOLDER / version / SPLITTER_FILE for version in versions)
         seen = replace(seen, has_split_files=all(map(Path.exists, (file.folder.parent / second, *splitters))))
         if triton and second not in seen.served:
-            loading = frozenset(entry.name for entry in triton.server.index() if entry.loading)
+            loading = frozenset(entry.name for entry in triton.configs.entries.get(second, ()) if entry.loading)
             seen = replace(seen, second_failure=triton.load_failure(second), loading=loading)
     return Change(record, replace(seen, outage=_outage(key, seen)), world.settings)
+
+
+def _surroundings(
+    record: Quarantine, state: State, triton: TritonControl | None
+) -> tuple[dict[str, ConfigFile], dict[str, Served]]:
+    """Only what a change can bear on is read afresh, so that it takes as long among many models as among few."""
+    key = record.key
+    repositories = Repositories(key.repositories, key.config_name, state.edits)
+    if triton is None:
+        return repositories.around(key.model), {}
+    configs = triton.configs
+    read = configs.follow(triton.server.index())
+    files = repositories.around(key.model, ensembles_above(key.model, configs.members))
+    while unread := (related := _related(record, files, configs)) - read:
+        configs.reread(unread)
+        read |= unread
+    return files, {name: served for name in sorted(related) if (served := triton.served(name))}
+
+
+def _related(record: Quarantine, on_disk: Iterable[str], configs: ServedConfigs) -> set[str]:
+    measures = filter(None, (record.measure, record.applied.earlier, record.desired.wanted))
+    named = [name for measure in measures for name in (measure.second_name, *measure.stale_models) if name]
+    named += [record.model, *record.status.ensembles, *(Path(each).name for each in record.applied.second_folders)]
+    return set(with_members([*named, *on_disk, *ensembles_above(record.model, configs.members)], configs.members))
 
 
 def _placeholders_among(folders: Sequence[str]) -> Iterator[str]:
@@ -108,8 +132,7 @@ def _placeholders_among(folders: Sequence[str]) -> Iterator[str]:
 
 def _was_explicit(records: Sequence[Quarantine], seen: Observed) -> bool:
     """A dry run may not ask, so it goes by what a command has found out or left behind."""
-    overrides = (is_marked(served.config) for served in seen.served.values())
-    return any(record.applied.explicit for record in records) or any(overrides)
+    return any(record.applied.explicit for record in records) or any(map(is_marked, seen.every_config))
 
 
 def _outage(key: Key, seen: Observed) -> str:
@@ -131,14 +154,22 @@ def _distinct(files: Sequence[Path]) -> tuple[str, ...]:
     return tuple({engine_sha256([file]): file.name for file in files}.values())
 
 
-def fingerprint(record: Quarantine, world: World, index: Sequence[IndexEntry]) -> int:
-    """A cheap summary of all that `observe` would find, so that it is called only after a change."""
-    settings = world.settings
-    folder = model_folder(settings.repository, record.model)
-    # Every config counts, since any of them may become an ensemble.
-    paths = [*Repositories(settings.repository, settings.model_config_name).config_paths()]
-    paths += sorted(folder.glob("*/*")) if folder else ()
-    served = (world.triton and world.triton.config(name) for name in (record.model, *record.status.ensembles))
-    configs = tuple(config and config.SerializeToString(deterministic=True) for config in served)
-    files = tuple((path, stamp(path)) for path in paths)
-    return hash((record.desired, record.measure, tuple(index), files, configs, world.replaced, world.may_be_new))
+def fingerprint(record: Quarantine, world: World, repositories: Repositories) -> int:
+    """A cheap summary of all that `observe` would find, so that it is called only after a change.
+
+    `repositories`, and the configs of `world`, are shared by every quarantine of one look.
+    """
+    assert world.triton and world.is_replaced
+    settings, configs, ensembles = world.settings, world.triton.configs, repositories.ensembles
+    members = {name: file.members for name, file in ensembles.items()}
+    configs.reread((record.model, *record.status.ensembles))
+    names = sorted(_related(record, with_members(ensembles_above(record.model, members), members), configs))
+    folders = {name: folder for name in names if (folder := model_folder(settings.repository, name))}
+    paths = [config_path(folder, settings.model_config_name) for folder in folders.values()]
+    paths += sorted(folders[record.model].glob("*/*")) if record.model in folders else ()
+    served = (configs.by_name[name].SerializeToString(deterministic=True) for name in names if name in configs.by_name)
+    entries = (entry for name in names for entry in configs.entries.get(name, ()))
+    broken = (file for file in ensembles.values() if file.unreadable or file.unparsed)
+    files = ((path, stamp(path)) for path in paths)
+    seen = *served, *entries, *broken, *files, *filter(world.is_replaced, names)
+    return hash((record.desired, record.measure, seen, world.may_be_new))

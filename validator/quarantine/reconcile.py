@@ -55,7 +55,7 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     served = change.served.versions if change.served else change.coming(record.model)
     record = record.with_desired(versions=tuple(sorted({*record.desired.versions, *served})))
     # Gross errors call for a cap of 1 whether or not the engine takes a single row.
-    is_guess = any(each.result.gross_errors for each in state.findings if each.key.model == record.model)
+    is_guess = any(each.result.gross_errors for each in state.engines if each.key.model == record.model)
     record = vetted(Change(record, change.seen, world.settings), world.triton, not (record.desired.by_hand or is_guess))
     return observe(record, state, world)
 
@@ -76,6 +76,8 @@ def whom_it_hits(change: Change, recorder: Recorder | None) -> list[str]:
 
 def impose(record: Quarantine, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
     locked.audit(record.model, f"quarantine: {record.measure}", record.desired.reason)
+    if world.triton:  # A model that never ran may have become an ensemble unseen, and Triton would drop it.
+        world.triton.configs.forget()
     return reconcile(record, locked, world, patient)
 
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from validator.buckets.paths import shown, url_of
@@ -20,6 +21,9 @@ from validator.quarantine.rules.text import parse_plain, without_our_edit
 from validator.quarantine.state.record import Edit, Key, file_identity
 from validator.settings import Settings
 from validator.system import files as disk
+from validator.system.files import Stamp
+
+_MOST_CONFIGS = 2**14
 
 
 def key_for(settings: Settings, model: str, known: Key | None = None) -> Key:
@@ -39,7 +43,18 @@ def key_for(settings: Settings, model: str, known: Key | None = None) -> Key:
     )
 
 
+@dataclass(frozen=True)
+class EnsembleFile:
+    folder: Path
+    members: tuple[str, ...] = ()
+    is_edited: bool = False
+    unparsed: bytes = b""
+    unreadable: str = ""
+
+
 class Repositories:
+    """Made afresh for each look."""
+
     def __init__(self, roots: Iterable[Path | str], config_name: str | None, edits: Sequence[Edit] = ()) -> None:
         self._roots = list({Path(root).resolve(): Path(root) for root in roots}.values())
         self._config_name = config_name
@@ -52,12 +67,21 @@ class Repositories:
             raise Refused(f"{name} is in both {first} and {second}; remove or rename one")
         return found[0] if found else None
 
-    def config_paths(self) -> list[Path]:
-        return [config_path(folder, self._config_name) for folder in self._folders()]
+    @cached_property
+    def stamps(self) -> dict[Path, Stamp | None]:
+        """Of every model's config, at the first call."""
+        paths = (config_path(folder, self._config_name) for folder in self._folders)
+        return {path: disk.stamp(path) for path in paths}
+
+    @cached_property
+    def ensembles(self) -> dict[str, EnsembleFile]:
+        """Every config that is one or may be, at the first call. Only those that have changed are read."""
+        found = map(_as_ensemble, self._folders, self.stamps, self.stamps.values())
+        return {file.folder.name: file for file in found if file and not is_ours(file.folder.name)}
 
     def commented(self) -> Iterator[Path]:
         """The configs that have our comment."""
-        for path in self.config_paths():
+        for path in self.stamps:
             with suppress(ConfigError):
                 yield from [path] * has_our_comment(read_content(path))
 
@@ -66,7 +90,7 @@ class Repositories:
         try:
             content = read_content(path)
             current = parse_plain(content)
-            recorded = self._edits.get(file_identity(str(path), str(folder.parent)))
+            recorded = self._recorded(folder)
             original = without_our_edit(content, recorded)
             source = Source(current, parse_plain(original))
         except ConfigError as error:
@@ -90,43 +114,47 @@ class Repositories:
             variants=dict(_variants(folder)),
         )
 
-    def around(self, model: str) -> dict[str, ConfigFile]:
-        """The model, every ensemble, and the members of those that are above the model or that we have edited."""
+    def around(self, model: str, above_in_triton: Iterable[str] = ()) -> dict[str, ConfigFile]:
+        """The model, the ensembles that are above it or that we have edited, and their members."""
         own = self.folder(model)
         if not (own or self._edits):
             return {}
-        files = {model: self.read(own)} if own else {}
-        broken: list[tuple[bytes, Refused]] = []
-        for folder, content in self._ensemble_texts():
-            try:
-                files[folder.name] = self.read(folder)
-            except Refused as refusal:
-                broken.append((content, refusal))
-        members = {name: members_of(file.source.current) for name, file in files.items()}
+        members = {name: file.members for name, file in self.ensembles.items()}
         above = ensembles_above(model, members)
-        for content, problem in broken:
-            if any(name.encode(errors="surrogateescape") in content for name in (model, *above)):
-                raise problem
-        changeable = [name for name, file in files.items() if name in (model, *above) or file.recorded]
-        for name in set(with_members(changeable, members)) - set(files):
+        for name, file in self.ensembles.items():
+            if file.unreadable and name != "lost+found":
+                raise Refused(f"{file.unreadable}, and it may be an ensemble that a cap would break")
+            if any(each.encode(errors="surrogateescape") in file.unparsed for each in (model, *above)):
+                self.read(file.folder)  # Refuses it, with the place of the mistake.
+        files = {model: self.read(own)} if own else {}
+        files |= {name: self.read(self.ensembles[name].folder) for name in above}
+        edited = [name for name, file in self.ensembles.items() if file.is_edited or self._recorded(file.folder)]
+        for name in set(with_members([*files, *edited, *members.keys() & above_in_triton], members)) - set(files):
             # A neighbour is read only for its limit, and one that Triton cannot load has none.
             with suppress(Refused):
                 files |= {name: self.read(member)} if (member := self.folder(name)) else {}
-        real_paths = {path: Path(os.path.realpath(path)) for path in self.config_paths()}
-        for name in changeable:
-            files[name] = replace(files[name], unwritable=self._why_unwritable(files[name], real_paths))
+        for name, config in files.items():
+            if name in (model, *above) or (name in members and config.recorded):
+                files[name] = replace(config, unwritable=self._why_unwritable(config))
         return files
 
+    @cached_property
     def _folders(self) -> list[Path]:
-        return [entry for root in self._roots for entry in sorted(root.glob("*")) if os.path.isdir(entry)]  # noqa: PTH112
+        return [folder for root in self._roots for folder in _folders_in(root)]
 
-    def _why_unwritable(self, file: ConfigFile, real_paths: dict[Path, Path]) -> str:
+    def _recorded(self, folder: Path) -> Edit | None:
+        return self._edits.get(file_identity(str(config_path(folder, self._config_name)), str(folder.parent)))
+
+    def _why_unwritable(self, file: ConfigFile) -> str:
         if url := url_of(file.folder.parent):
             return f"{url} is a bucket, which is never written"
         real = Path(os.path.realpath(file.path))
         if not disk.repository_holding(real, self._roots):
             return f"{file.path} is a link that leaves the repository"
-        if sharers := [path for path, target in real_paths.items() if path != file.path and target == real]:
+        alike = (
+            path for path, stamp in self.stamps.items() if stamp == self.stamps.get(file.path) and path != file.path
+        )
+        if sharers := [path for path in alike if Path(os.path.realpath(path)) == real]:
             return f"{file.path} is the same file as {sharers[0]}"
         if file.content is None and file.path.is_symlink():
             return f"{file.path} is a link to nothing"
@@ -136,16 +164,34 @@ class Repositories:
             return f"{real} would lose its owner unless we ran as user {real.stat().st_uid}, group {real.stat().st_gid}"
         return ""
 
-    def _ensemble_texts(self) -> Iterator[tuple[Path, bytes]]:
-        for folder in self._folders():
-            try:
-                content = read_content(config_path(folder, self._config_name)) or b""
-            except ConfigError as error:
-                if folder.name != "lost+found":
-                    raise Refused(f"{error}, and it may be an ensemble that a cap would break") from None
-                continue
-            if b"ensemble_scheduling" in content and not is_ours(folder.name):
-                yield folder, content
+
+def _folders_in(root: Path) -> list[Path]:
+    try:
+        with os.scandir(root) as entries:
+            names = sorted(entry.name for entry in entries if _is_folder(entry))
+    except OSError:
+        return []
+    return [root / name for name in names]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        return entry.is_dir()
+    return False
+
+
+@lru_cache(maxsize=_MOST_CONFIGS)
+def _as_ensemble(folder: Path, path: Path, _stamp: Stamp | None) -> EnsembleFile | None:
+    try:
+        content = read_content(path) or b""
+    except ConfigError as error:
+        return EnsembleFile(folder, unreadable=str(error))
+    if b"ensemble_scheduling" not in content:
+        return None
+    try:
+        return EnsembleFile(folder, tuple(members_of(parse_plain(content))), has_our_comment(content))
+    except ConfigError:
+        return EnsembleFile(folder, unparsed=content)
 
 
 def _changed_at(path: Path) -> float:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from validator.errors import TritonError
 from validator.history.recorder import Recorder
 from validator.modelconfig.traits import uses_tensorrt
-from validator.quarantine.rules.findings import finding_about
+from validator.quarantine.rules.evidence import record_for
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.snapshot import ModelView
@@ -30,7 +30,8 @@ class Exposure:
                 self._recorder.save_probed()
 
     def look(self, index: Sequence[IndexEntry], engines: Collection[str]) -> None:
-        held = self._controller.limits_by_hand()
+        by_hand = (each for each in self._controller.stored.values() if each.held and each.desired.by_hand)
+        held = {record.model: record.desired.wanted.limit for record in by_hand}
         with self._errors.shield(_TASK):
             followed = {*engines, *held, *self._controller.known_faults()}
             self._recorder.follow(followed)
@@ -55,7 +56,7 @@ class Exposure:
             for view in views:
                 if view.engine and not view.stale:
                     # The finding's own words, which mention no quarantine, since that may be over when they are read.
-                    finding = finding_about(self._controller.findings.current(name), view.result)
+                    finding = record_for(self._controller.engines.current(name), view.result)
                     is_tensorrt = uses_tensorrt(view.engine.model.config)
                     if finding and view.result.verdict.faulty:
                         self._recorder.judge(finding.result, is_tensorrt, since=finding.since)

@@ -4,11 +4,9 @@ Triton announces no reload, but it resets a model's statistics at each, and one 
 """
 
 import itertools
-import logging
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,18 +15,17 @@ from validator.catalog.engine_files import changed_after, engine_files, engine_s
 from validator.catalog.references import reference_file
 from validator.catalog.repository import model_folder, outage_for
 from validator.catalog.served import ServedModel, discover
-from validator.errors import TritonError, TritonUnreachable
 from validator.modelconfig import config_path
-from validator.modelconfig.ensembles import ensembles_above, members_of
+from validator.modelconfig.ensembles import ensembles_above
 from validator.modelconfig.marks import is_marked
+from validator.modelconfig.placeholder import is_ours
 from validator.modelconfig.splitting import own_name
 from validator.results import ModelResult
 from validator.service.buckets import BucketWatch
 from validator.settings import Settings
 from validator.system.files import Stamp, stamp
+from validator.triton.configs import ServedConfigs, unless_refused
 from validator.triton.server import IndexEntry, Statistics, TritonServer
-
-log = logging.getLogger(__name__)
 
 Key = tuple[str, str]
 """A model's name and version."""
@@ -107,13 +104,15 @@ class LoadTracker:
         self._has_looked = False
         self.engines: dict[str, tuple[Engine, ...]] = {}
         self.settled: dict[str, tuple[ModelResult, ...]] = {}
+        self.configs = ServedConfigs(server)
         self._members: dict[str, list[str]] = {}
         self._counted: dict[Key, Statistics] = {}
         self.counters: dict[Key, Statistics] = {}
         """As counted, but that a split model has its engine's."""
 
-    def look(self, index: Sequence[IndexEntry]) -> set[str]:
+    def look(self, whole: Sequence[IndexEntry], leave_out: Callable[[str], bool] = lambda _: False) -> set[str]:
         """Catch up with Triton. Returns the names, of any backend, that were loaded, reloaded or unloaded."""
+        index = [entry for entry in whole if not leave_out(entry.name)]
         entries: dict[str, set[IndexEntry]] = {name: set() for name in self._settings.model or self._settings.models}
         for entry in index:
             entries.setdefault(own_name(entry.name), set()).add(entry)
@@ -125,21 +124,19 @@ class LoadTracker:
         changed |= {name for name, _ in self._reloaded | self._doubted}
         self._buckets.follow(at_once=bool(changed))
         names = changed | self._next_revisits(sorted({entry.name for entry in index}))
+        with unless_refused():  # The verdicts say why.
+            self.configs.reread(names - self.configs.follow(whole))
         self._describe(names, [entry for entry in index if entry.name in names])
-        self._follow_ensembles(changed, {name for name, _ in ready}, names)
+        self._follow_ensembles(names)
         self._entries, self._reloaded, self._doubted = entries, set(), set()
         self._has_looked = True
         return changed
 
     def recount(self, name: str = "") -> None:
-        try:
+        statistics = []
+        with unless_refused():  # A model went away during the call. The next look settles it.
             names = {name, *(engine.model.config.name for engine in self.engines.get(name, ()))}
             statistics = [counters for each in names for counters in self._server.statistics(each)]
-        except TritonUnreachable:
-            raise
-        except TritonError as error:  # A model went away during the call. The next look settles it.
-            log.debug("no statistics: %s", error)
-            return
         for counters in statistics:
             key = counters.name, counters.version
             if key in self._counted and counters.is_reset_since(self._counted[key]):
@@ -150,6 +147,7 @@ class LoadTracker:
 
     def doubt_all(self) -> None:
         """After a lost connection, traffic may have hidden a restart from the counters."""
+        self.configs.forget()
         self._doubted = {engine.key for engines in self.engines.values() for engine in engines}
 
     def is_current(self, engine: Engine) -> bool:
@@ -181,11 +179,8 @@ class LoadTracker:
             return any(not engine.is_on_disk(self._settings) for engine in engines)
         return False
 
-    def replaced(self) -> frozenset[str]:
-        return frozenset(filter(self.is_replaced, self.engines))
-
-    def seen_loading(self) -> frozenset[str]:
-        return frozenset(name for name, engines in self.engines.items() if all(each.saw_load for each in engines))
+    def saw_load(self, name: str) -> bool:
+        return name in self.engines and all(engine.saw_load for engine in self.engines[name])
 
     def disown(self, name: str, version: str | None = None, sha256: str | None = None) -> None:
         """Until its next load, the model or this version of it is not what lies on disk."""
@@ -202,14 +197,10 @@ class LoadTracker:
         if counters := self._counted.get((model.config.name, model.version) if model else key):
             self.counters[key] = counters
 
-    def _follow_ensembles(self, changed: set[str], ready: set[str], described: set[str]) -> None:
-        for name in changed:
-            self._members.pop(name, None)
-            with suppress(TritonError):  # The next look sees that it went away.
-                if members := name in ready and members_of(self._server.config(name)):
-                    self._members[name] = members
-        for name in self.engines.keys() if changed else described.intersection(self.engines):
-            above = tuple(ensembles_above(name, self._members))
+    def _follow_ensembles(self, described: set[str]) -> None:
+        is_new, self._members = self.configs.members != self._members, dict(self.configs.members)
+        for name in self.engines.keys() if is_new else described.intersection(self.engines):
+            above = tuple(each for each in ensembles_above(name, self._members) if not is_ours(each))
             self.engines[name] = tuple(replace(engine, ensembles=above) for engine in self.engines[name])
 
     def _next_revisits(self, names: Iterable[str]) -> set[str]:

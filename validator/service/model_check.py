@@ -11,7 +11,8 @@ from validator.catalog.served import ServedModel
 from validator.catalog.shadows import shadows_of
 from validator.check.options import CheckOptions, ProbeEvent
 from validator.check.server import check_model, progress_lines
-from validator.quarantine.rules.findings import finding_about, had_reference, sizes_seen_wrong
+from validator.quarantine.rules.evidence import had_reference, record_for
+from validator.quarantine.state.failures import sizes_seen_wrong
 from validator.quarantine.state.record import LIMITING
 from validator.results import ModelResult, Verdict
 from validator.results.checks import GapKind
@@ -73,18 +74,19 @@ class ModelCheck:
         try:
             with self._errors.shield(f"act on the verdict of {self._name}"):
                 try:
-                    self._controller.judge(self._name, fresh)
+                    self._controller.add_check(self._name, fresh)
                 finally:
                     self._announce(fresh)
                     publish()  # A reload can take minutes.
-                self._controller.act(self._name, fresh, self._check_copy)
+                self._controller.sync(self._name)
+                self._controller.try_private_copy(self._name, fresh, self._check_copy)
                 self._announce(fresh)
                 acted = True
         finally:
             self._keep_evidence(fresh, versions)
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in fresh)
         undecided |= any(result.verdict is Verdict.HEALTHY and result.has_gap(GapKind.OPEN) for result in fresh)
-        in_doubt = any(known.acquittals for known in self._controller.findings.current(self._name))
+        in_doubt = any(each.passes for known in self._controller.engines.current(self._name) for each in known.failures)
         return acted and not undecided and not in_doubt
 
     def count_error(self) -> None:
@@ -117,12 +119,12 @@ class ModelCheck:
 
     def _check_served(self, engine: Engine, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
-        history, findings = self._histories[engine.model.version], self._controller.findings
+        history, records = self._histories[engine.model.version], self._controller.engines
         if history.load != engine.load:
             history.tried.clear()
-        given = self._settings.seed if (seed := findings.seed_to_repeat(self._name, blank)) is None else seed
+        given = self._settings.seed if (seed := records.seed_to_repeat(self._name, blank)) is None else seed
         extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self._routine)
-        known_wrong = findings.is_wrong_within_limit(self._name, blank)
+        known_wrong = records.is_wrong_within_limit(self._name, blank)
         known_wrong |= history.pipeline_fault(engine) is Verdict.BATCH_DIVERGENT
         # A pipeline shares its engines' memories, or each would take the other's probes for clients.
         parts = filter(None, (engine, *(self._loads.engine(member.key) for member in engine.model.engines)))
@@ -134,7 +136,7 @@ class ModelCheck:
             result = check(given, use_reference=False).remarking(_NEWER_SOURCE)
             if disagrees and result.verdict is Verdict.HEALTHY:
                 result = result.overruled(Verdict.INCONCLUSIVE, _DISAGREES)
-        if earlier := self._controller.findings.engine_still_served(result):
+        if earlier := self._controller.engines.engine_still_served(result):
             self._loads.disown(self._name, engine.model.version, earlier)
             engine = replace(engine, disowned=True, sha256=earlier)
         if engine.is_on_disk(self._settings):
@@ -162,7 +164,7 @@ class ModelCheck:
             self._require_current()
             self._pause(0 if step.is_urgent else step.seconds * (1 / settings.probe_duty - 1))
 
-        known = [each.result for each in self._controller.findings.of(self._name)]
+        known = [each.result for each in self._controller.engines.of(self._name)]
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
         caps &= not model.members
         options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
@@ -170,7 +172,7 @@ class ModelCheck:
         is_in_doubt = history.checked and history.checked.verdict is Verdict.SUSPECT
         if not (known or is_in_doubt or self._controller.is_quarantined(self._name)):
             options = replace(options, seconds=_SECONDS_FOR_UNLIKELY_CASES, tried=history.tried)
-        limit, current = model.config.max_batch_size, self._controller.findings.current(self._name)
+        limit, current = model.config.max_batch_size, self._controller.engines.current(self._name)
         if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
             options = replace(options, settles_cap=True)
         return check_model(self._server, settings, model, options, as_name=self._name, **how)
@@ -192,7 +194,7 @@ class ModelCheck:
         status = self._controller.statuses().get(self._name)
         if not (status and status.in_effect and self._histories[result.version].load != engine.load):
             return
-        known = finding_about(self._controller.findings.current(self._name), result)
+        known = record_for(self._controller.engines.current(self._name), result)
         fault, is_healthy = known.result if known else result, result.verdict is Verdict.HEALTHY
         is_capped = known and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0)
         # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.

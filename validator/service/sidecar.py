@@ -1,9 +1,14 @@
 """Put the worker and HTTP together."""
 
 import logging
+from contextlib import suppress
 
-from validator.buckets.paths import url_of
+from validator.buckets.paths import is_writable, shown, url_of
 from validator.catalog.repository import open_repositories
+from validator.errors import StateBusy, ValidatorError
+from validator.quarantine.effects.container import require_container
+from validator.quarantine.reconcile import changing
+from validator.quarantine.state.store import Store
 from validator.service.bucket_triton import BucketTriton
 from validator.service.evidence import prepare_evidence_folder
 from validator.service.http.listener import listening
@@ -11,6 +16,7 @@ from validator.service.http.routes import Routes
 from validator.service.stopping import Stop
 from validator.service.worker import Worker
 from validator.settings import Settings
+from validator.system.files import require_outside
 from validator.triton.server import TritonServer
 
 log = logging.getLogger(__name__)
@@ -29,8 +35,26 @@ def serve(settings: Settings, stop: Stop) -> None:
         stop.cancel_calls = server.close
         worker = Worker(settings, server, stop)
         with listening(settings.listen, Routes(worker, gate_server, settings).by_path) as address:
-            for problem in worker.controller.startup_problems():
+            for problem in startup_problems(settings):
                 log.warning("%s", problem)
             mode = "; --dry-run, so nothing is quarantined" if settings.dry_run else ""
             log.info("watching Triton at %s; metrics at http://%s/metrics%s", settings.triton, address, mode)
             worker.run()
+
+
+def startup_problems(settings: Settings) -> list[str]:
+    """What will keep a quarantine from being made."""
+    require_outside("--state-dir", settings.state_dir, settings.repository)
+    problems = []
+    try:
+        with suppress(StateBusy), changing(Store(settings.state_dir), wait=0):
+            pass
+        if settings.restart_container and not settings.dry_run:
+            require_container(settings)
+    except ValidatorError as error:
+        problems.append(str(error))
+    unwritable = [shown(root) for root in settings.repository if not is_writable(root)]
+    if not settings.dry_run and settings.edit_files and (unwritable or not settings.repository):
+        why = f"{unwritable[0]} is read-only" if unwritable else "no --repository is given"
+        problems.append(f"{why}, so a model can be capped only if Triton runs in explicit mode")
+    return problems

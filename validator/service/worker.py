@@ -13,6 +13,7 @@ from validator.catalog.shadows import shadows_of
 from validator.errors import TritonError, TritonUnreachable
 from validator.history.recorder import Recorder
 from validator.quarantine.archive import HistoryFiles
+from validator.quarantine.state.record import Measure, Quarantine
 from validator.report.advice import software_versions
 from validator.results import Verdict
 from validator.service.bucket_triton import BucketTriton
@@ -108,7 +109,7 @@ class Worker:
         again = self._tend_quarantines()
         if may_load and self._loader:
             self._load(self._loader)
-        changed = self._loads.look([entry for entry in self._index if not self.controller.holds_back(entry.name)])
+        changed = self._loads.look(self._index, self.controller.holds_back)
         if changed:
             self._exposure.look(self._index, self._loads.engines)
         self._verdicts.forget_removed(self._index)
@@ -124,7 +125,7 @@ class Worker:
 
     def _tend_quarantines(self) -> set[str]:
         with self._errors.shield("keep the quarantines in effect"):
-            return self.controller.tick(self._index)
+            return self.controller.sync_changed(self._index)
         return set()
 
     def _load(self, loader: Loader) -> None:
@@ -155,7 +156,7 @@ class Worker:
             self._gave_way &= not turn.routine
             self._queue.finish(turn, check.cost, decided, time.monotonic())
             self._mention_budget()
-        if self.controller.findings.of(turn.name) or self.snapshot.quarantines.get(turn.name):
+        if self.controller.engines.of(turn.name) or self.snapshot.quarantines.get(turn.name):
             self._look()  # A quarantine may just have changed what is served.
         else:
             self._loads.recount(turn.name)
@@ -217,14 +218,15 @@ class Worker:
             quarantines = {name: status for name, status in self.controller.statuses().items() if concerns_us(name)}
         views = self._verdicts.views(self._queue.is_retrying, concerns_us)
         served = {engine.key for engines in self._loads.engines.values() for engine in engines}
+        stored = self.controller.stored
         snapshot = Snapshot(
             views=tuple(map(self._exposure.counted, views)),
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
-            overrides=self.controller.overrides(),
+            overrides=_overrides(self.controller.quarantines),
             outages=self._outages,
-            stale_caches=self.controller.stale_caches(),
-            takes_load_calls=self.controller.takes_load_calls(),
+            stale_caches={name: each.desired.wanted.stale for name, each in stored.items() if each.is_only_cache},
+            takes_load_calls=self.controller.takes_load_calls,
             held_back=frozenset(filter(self.controller.holds_back, listed)),
             loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),
             triton_error=self._triton_error,
@@ -235,3 +237,9 @@ class Worker:
             snapshot = replace(snapshot, loading=self._server.is_loading_now())  # Readiness is never taken back.
         self.snapshot = snapshot
         self.has_been_ready |= snapshot.why_not_ready() is None
+
+
+def _overrides(records: Mapping[str, Quarantine]) -> dict[str, Measure]:
+    """The measures that a restart of Triton loses."""
+    in_memory = (record for record in records.values() if record.applied.by_override and record.action != "uncache")
+    return {record.model: record.measure for record in in_memory if record.measure}

@@ -12,16 +12,17 @@ from validator.quarantine.rules.observed import Served
 from validator.quarantine.rules.text import plain
 from validator.settings import Settings
 from validator.system.waiting import wait_for
+from validator.triton.configs import ServedConfigs, served_config
 from validator.triton.server import TritonServer
-
-_NOT_SERVED = ("NOT_FOUND", "UNAVAILABLE")
 
 
 class TritonControl:
     """Made afresh for each change, since Triton may restart in another mode."""
 
-    def __init__(self, server: TritonServer, settings: Settings | None = None) -> None:
-        self.server, self._settings = server, settings
+    def __init__(
+        self, server: TritonServer, settings: Settings | None = None, configs: ServedConfigs | None = None
+    ) -> None:
+        self.server, self._settings, self.configs = server, settings, configs or ServedConfigs(server)
 
     @cached_property
     def explicit(self) -> bool:
@@ -30,26 +31,18 @@ class TritonControl:
         return settings.control_mode == "explicit" if settings and settings.dry_run else self.server.is_explicit()
 
     def config(self, name: str, timeout: float | None = None) -> ModelConfig | None:
-        """None if it is not served."""
-        try:
-            return self.server.config(name, timeout=timeout)
-        except TritonUnreachable:
-            raise
-        except TritonError as error:
-            if error.code not in _NOT_SERVED or "restricted" in error.detail:
-                raise
-            return None
+        return served_config(self.server, name, timeout)
 
-    def served(self) -> dict[str, Served]:
-        versions: dict[str, set[str]] = {}
-        for entry in self.server.index():
-            if entry.ready:
-                versions.setdefault(entry.name, set()).update(() if entry.hidden else [entry.version])
-        configs = {name: config for name in sorted(versions) if (config := self.config(name))}
-        return {name: Served(plain(config), tuple(sorted(versions[name], key=int))) for name, config in configs.items()}
+    def served(self, name: str) -> Served | None:
+        """As `configs` last saw it."""
+        if (config := self.configs.by_name.get(name)) is None:
+            return None
+        versions = {entry.version for entry in self.configs.entries[name] if entry.ready and not entry.hidden}
+        return Served(plain(copy.deepcopy(config)), tuple(sorted(versions, key=int)))
 
     def load_failure(self, name: str) -> str:
-        entries = [entry for entry in self.server.index() if entry.name == name and entry.state == "UNAVAILABLE"]
+        """As `configs` last saw it."""
+        entries = [entry for entry in self.configs.entries.get(name, ()) if entry.state == "UNAVAILABLE"]
         return next((entry.reason for entry in entries if entry.reason not in ("", "unloaded")), "")
 
     def load(self, name: str, config: ModelConfig | None = None, files: Mapping[str, bytes] | None = None) -> None:

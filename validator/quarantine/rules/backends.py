@@ -6,14 +6,12 @@ from validator.quarantine.rules.change import Change
 
 
 def require_python(change: Change) -> None:
-    configs = (served.config for served in change.seen.served.values())
-    in_use = any(config.backend == "python" or config.runtime == "model.py" for config in configs)
+    in_use = any(config.backend == "python" or config.runtime == "model.py" for config in change.seen.every_config)
     _require(change, "Python", "has_python_backend", in_use or change.settings.has_python_backend)
 
 
 def require_onnxruntime(change: Change) -> None:
-    configs = [served.config for served in change.seen.served.values()]
-    in_use = any(map(is_onnx, [*configs, *([change.file.source.original] if change.file else [])]))
+    in_use = any(map(is_onnx, [*change.seen.every_config, *([change.file.source.original] if change.file else [])]))
     _require(change, "ONNX Runtime", "has_onnxruntime_backend", in_use or change.settings.has_onnxruntime_backend)
 
 

@@ -1,6 +1,6 @@
 """All that the rules know of the files and of Triton at one moment."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -61,8 +61,9 @@ class Served:
 class Observed:
     mode: Mode
     files: Mapping[str, ConfigFile] = field(default_factory=dict)
-    """Of the model, the ensembles, and the members of those that may change."""
+    """Of the model, the ensembles above it or with an edit of ours, and their members."""
     served: Mapping[str, Served] = field(default_factory=dict)
+    """Of those, and of the models that we have added."""
     engines: Mapping[str, str | None] = field(default_factory=dict)
     """For each version of the model that a load would bring, the hash of its engine."""
     served_engines: Mapping[str, str | None] = field(default_factory=dict)
@@ -78,6 +79,8 @@ class Observed:
     placeholders: frozenset[str] = frozenset()
     """Models of ours that Triton serves as one. They are not in `served`."""
     placeholders_on_disk: frozenset[str] = frozenset()
+    every_config: Collection[ModelConfig] = ()
+    """Of all that is served, as last read."""
     others: tuple[Quarantine, ...] = ()
     replaced: frozenset[str] = frozenset()
     """Models whose engine in memory is known not to be the one on disk."""

@@ -20,10 +20,9 @@ def desired(
     record: Quarantine | None,
     standing: Sequence[ModelResult],
     settings: ModelSettings,
-    was_faulty: bool,
     faults: Sequence[ModelResult],
 ) -> Measure | Literal["keep", "release", "undo", "drop"]:
-    """`standing` has a verdict for every served version. `was_faulty` says that one was known before this check."""
+    """`standing` has a verdict for every served version."""
     if record and record.is_only_cache:
         return measure_for(standing, settings) or "release"
     proven = all(is_proof(record, result, faults) for result in standing) and ran_at_full_size(record, standing)
@@ -32,10 +31,10 @@ def desired(
         if wanted := measure_for(unexcused, settings):
             return wanted
         # Without hashes, an engine that is now right at full size is taken for a new one.
-        mended = proven and was_faulty and record.status.effect != "pending"
+        mended = proven and record.desired.had_fault and record.status.effect != "pending"
         return "drop" if mended or len(unexcused) == len(standing) else "keep"
     if record and record.held and proven:
-        is_new = all_new(record, standing) if record.desired.engines else was_faulty
+        is_new = all_new(record, standing) if record.desired.engines else record.desired.had_fault
         if is_new or not record.desired.by_hand:
             return "release"
     wanted, current = measure_for(standing, settings), record.measure if record else None
@@ -102,7 +101,7 @@ def wanting_for(
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
     asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.summary}", now)
     is_experiment = wanted.action in LIMITING and (not (record and record.holds_engine) or record.desired.provisional)
-    return blaming(asked.with_desired(provisional=is_experiment), standing)
+    return blaming(asked.with_desired(provisional=is_experiment, had_fault=True), standing)
 
 
 def blaming(

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from validator.errors import Refused
-from validator.quarantine.rules.findings import had_reference, sizes_seen_wrong
+from validator.quarantine.rules.evidence import had_reference
 from validator.quarantine.rules.policy import misses_merge_fault
+from validator.quarantine.state.failures import sizes_seen_wrong
 from validator.quarantine.state.record import Quarantine
 from validator.results import ModelResult, Verdict
 

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.findings import finding_about, standing
-from validator.quarantine.state.record import LIMITING, Finding, Quarantine
+from validator.quarantine.rules.evidence import record_for, standing
+from validator.quarantine.state.record import LIMITING, EngineRecord, Quarantine
 from validator.quarantine.state.status import status_of, with_known_cap
 from validator.results import ModelResult, Verdict
 
 
 def published(
-    record: Quarantine | None, findings: Sequence[Finding], checked: Sequence[ModelResult]
+    record: Quarantine | None, engines: Sequence[EngineRecord], checked: Sequence[ModelResult]
 ) -> tuple[ModelResult, ...]:
     """`checked` has the last check of each served version of one model."""
     # Under a fallback, it was the ONNX file that answered.
     from_onnx = record is not None and record.action == "fallback" and status_of(record).in_effect
     verdicts = [
-        standing(finding_about(findings, replace(result, engine_sha256=None) if from_onnx else result), result)
+        standing(record_for(engines, replace(result, engine_sha256=None) if from_onnx else result), result)
         for result in (with_known_cap(result, record) for result in checked)
     ]
     if record and record.is_only_cache:
@@ -26,7 +26,7 @@ def published(
         return tuple(verdicts)
     # A sound engine may be capped by hand, for reasons of the operator's own.
     is_new = not record.desired.by_hand or policy.all_new(record, checked)
-    succeeds_a_fault = is_new and bool(findings) and not any(result.verdict.faulty for result in verdicts)
+    succeeds_a_fault = is_new and bool(engines) and not any(result.verdict.faulty for result in verdicts)
     return tuple(_under(record, result, succeeds_a_fault) for result in verdicts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from validator.buckets.paths import shown
 from validator.quarantine.state.patch import upstream_patch
-from validator.quarantine.state.record import Finding, Quarantine, State
+from validator.quarantine.state.record import EngineRecord, Quarantine, State
 from validator.quarantine.state.status import belonging_to, how_to_end_reverts, status_of
 from validator.quarantine.state.store import timestamp
 from validator.results.codec import result_json
@@ -17,7 +17,7 @@ from validator.system.text import printable
 class Listing:
     def __init__(self, state: State, repositories: Sequence[Path]) -> None:
         self._records = belonging_to(state.quarantines, repositories, None)
-        self._findings = [finding for finding in belonging_to(state.findings, repositories, None) if finding.current]
+        self._engines = [engine for engine in belonging_to(state.engines, repositories, None) if engine.current]
         roots = {Path(root).resolve() for record in self._records for root in record.key.repositories}
         self._edits = [edit for edit in state.edits if Path(edit.repository).resolve() in roots]
 
@@ -26,19 +26,19 @@ class Listing:
             "schema": 1,
             "quarantines": [_entry(record) for record in self._records if record.holds_engine],
             "released": [_entry(record) for record in self._records if not record.holds_engine],
-            "findings": list(map(_finding_entry, self._findings)),
+            "findings": list(map(_finding_entry, self._engines)),
             "edited_files": [edit.path for edit in self._edits],
         }
 
     def as_text(self) -> str:
-        is_clear = not (self._findings or any(record.holds_engine for record in self._records))
+        is_clear = not (self._engines or any(record.holds_engine for record in self._records))
         heading = ["Nothing is quarantined."] * is_clear
-        return "\n\n".join([*heading, *map(_paragraph, self._records), *map(_finding_paragraph, self._findings)])
+        return "\n\n".join([*heading, *map(_paragraph, self._records), *map(_finding_paragraph, self._engines)])
 
     def as_patch(self) -> str:
         """Also the edits that we did not write. Of two proposals for one ensemble, the lower cap's wins."""
         proposals = [(record.desired.wanted.limit, record.status.proposal) for record in self._records]
-        proposals += [(finding.result.safe_batch_size or 0, finding.proposal) for finding in self._findings]
+        proposals += [(engine.result.safe_batch_size or 0, engine.inaction.patches) for engine in self._engines]
         proposed: dict[str, str] = {}
         for _, proposal in sorted(proposals, key=lambda each: -each[0]):
             proposed |= proposal
@@ -65,15 +65,15 @@ def _entry(record: Quarantine) -> dict[str, Any]:
     }
 
 
-def _finding_entry(finding: Finding) -> dict[str, Any]:
+def _finding_entry(engine: EngineRecord) -> dict[str, Any]:
     return {
-        **result_json(finding.result),
-        "model": finding.key.model,
-        "since": timestamp(finding.since),
-        "pending": finding.pending,
-        "detail": finding.note,
-        "repository": shown(finding.key.repository) or None,
-        "triton": finding.key.triton,
+        **result_json(engine.result),
+        "model": engine.key.model,
+        "since": timestamp(engine.since),
+        "pending": engine.inaction.action,
+        "detail": engine.inaction.why,
+        "repository": shown(engine.key.repository) or None,
+        "triton": engine.key.triton,
     }
 
 
@@ -94,18 +94,18 @@ def _paragraph(record: Quarantine) -> str:
     return _lines(f"{record.model}: {what[desired.phase]}, {standing}", rows)
 
 
-def _finding_paragraph(finding: Finding) -> str:
-    result = finding.result
+def _finding_paragraph(engine: EngineRecord) -> str:
+    result = engine.result
     rows = {
         "why": result.one_line,
-        "since": timestamp(finding.since),
+        "since": timestamp(engine.since),
         "engine": result.engine_sha256 and f"sha256 {result.engine_sha256:.12}",
         "wrong at": ", ".join(map(str, result.sizes_wrong)),
-        "where": finding.key.place,
-        "next" if finding.pending else "note": finding.note,
+        "where": engine.key.place,
+        "next" if engine.inaction.action else "note": engine.inaction.why,
     }
-    pending = f"; {finding.pending} PENDING" if finding.pending else ""
-    return _lines(f"{finding.key.model} version {result.version} is {result.verdict}{pending}", rows)
+    pending = f"; {engine.inaction.action} PENDING" if engine.inaction.action else ""
+    return _lines(f"{engine.key.model} version {result.version} is {result.verdict}{pending}", rows)
 
 
 def _lines(heading: str, rows: Mapping[str, object]) -> str:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from validator.buckets.paths import identity_of, shown
+from validator.quarantine.state.failures import Failure, worst
 from validator.results import ModelResult
 
-FORMAT = 1
+FORMAT = 2
 COPY_NAME = "triton-validator-fallback.onnx"
 """For an ONNX source that does not lie beside the plan."""
 
@@ -96,6 +98,8 @@ class Desired:
     by_hand: bool = False
     provisional: bool = False
     """The cap is an experiment, and is undone if the engine proves wrong under it too."""
+    had_fault: bool = False
+    """An engine of the model was known faulty meanwhile. A sound one may be held by hand, for other reasons."""
     phase: Phase = "held"
     """A `released` record goes once Triton serves the release. A `forced` one stays, to keep it released."""
     engines: tuple[str, ...] = ()
@@ -206,33 +210,43 @@ class Quarantine:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Inaction:
+    """Why no quarantine is about a faulty engine."""
+
+    why: str = ""
+    action: Kind | None = None
+    """What is called for."""
+    patches: Mapping[str, str] = field(default_factory=dict)
+    """In a dry run, for each file."""
+
+
+@dataclass(frozen=True)
+class EngineRecord:
     """What was seen wrong with one engine, whatever has been done about it."""
 
     key: Key
-    result: ModelResult
-    """The verdict that stands, with every size seen wrong and every gross error. It names the engine."""
+    version: str
+    sha256: str | None
     since: float
+    failures: tuple[Failure, ...] = ()
+    """Never empty once stored."""
     current: bool = True
     """The engine was still deployed when last seen."""
     executions: Mapping[str, int] = field(default_factory=dict)
     """Triton's count for each batch size. With no hash, only its reset shows that another engine may be served."""
     counted_at: float = 0.0
-    judged_by: str = ""
-    """The fingerprint of the settings under which it was found."""
     hash_in_doubt: bool = False
     """The plan may have been replaced after a load that nobody saw."""
     spoilt_cache: bool = False
     """A response cache may hold its answers, under its version."""
-    acquittals: int = 0
-    beneath: ModelResult | None = None
-    """The batch fault of an engine that is also `wrong`, which stands again if that verdict is overturned."""
-    pending: Kind | None = None
-    """What is called for, where no quarantine records that."""
-    note: str = ""
-    """Why nothing has been done."""
-    proposal: Mapping[str, str] = field(default_factory=dict)
-    """In a dry run, the patch for each file."""
+    inaction: Inaction = Inaction()
+
+    @cached_property
+    def result(self) -> ModelResult:
+        """The verdict that stands."""
+        result = worst(self.failures)
+        result = result.without_files() if result.engine_sha256 and not self.sha256 else result
+        return replace(result, version=self.version, engine_sha256=self.sha256)
 
 
 @dataclass(frozen=True)
@@ -269,7 +283,7 @@ class State:
     started: tuple[float, ...] = ()
     """When `serve` began each recent quarantine, for the brake."""
     restarts: Mapping[str, float] = field(default_factory=dict)
-    findings: tuple[Finding, ...] = ()
+    engines: tuple[EngineRecord, ...] = ()
 
 
 def file_identity(path: str, repository: str) -> tuple[str, str]:

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from validator.buckets.paths import identity_of
-from validator.quarantine.state.record import Finding, Quarantine
+from validator.quarantine.state.record import EngineRecord, Quarantine
 from validator.results import ModelResult
 from validator.system.text import naming
 
-ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+_ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
 FOLDER_GONE = (
     "Its folder is gone, and Triton still serves the split from memory. "
     "Release again once it is unloaded, or its folder is back."
 )
 _MASKED = "Triton ignores changes to the model's files until this change ends. If it was cut short, run it again."
 
-_Keyed = TypeVar("_Keyed", Quarantine, Finding)
+_Keyed = TypeVar("_Keyed", Quarantine, EngineRecord)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def status_of(record: Quarantine) -> QuarantineStatus:
     applied, status = record.applied, record.status
     releasing = "The release is not in effect yet." * (not record.held and status.effect == "pending")
     masked = _MASKED * bool(applied.masks)
-    detail = ON_TRIAL if status.on_trial else status.detail
+    detail = _ON_TRIAL if status.on_trial else status.detail
     return QuarantineStatus(
         model=record.model,
         action=record.action or record.desired.wanted.action,

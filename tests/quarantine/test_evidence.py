@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from validator.quarantine.rules.findings import bounded, finding_about, retired, standing, weighed
-from validator.quarantine.state.record import Finding, Key
+from tests.quarantine.rig import engine_record
+from validator.quarantine.rules.evidence import after_check, bounded, record_for, retired, standing
+from validator.quarantine.state.record import EngineRecord, Key
 from validator.results import ModelResult, ReferenceInfo, Verdict
 from validator.results.checks import CheckSummary, Gap, GapKind, Outcome
 
@@ -20,7 +21,7 @@ class Engine:
     def check(self, verdict, reloaded=False, settings="usual", **fields):
         usual = {"engine_sha256": self.sha256, "max_batch_size": 8, "seed": 1, "sizes_confirmed": tuple(range(1, 9))}
         fresh = ModelResult("m", "1", Verdict(verdict), "", **usual | fields)
-        self.known = weighed(self.known, Finding(KEY, fresh, 0, judged_by=settings), reloaded)
+        self.known = after_check(self.known, EngineRecord(KEY, "1", self.sha256, 0), fresh, settings, reloaded)
         return standing(self.known, fresh)
 
 
@@ -145,8 +146,8 @@ def test_with_no_hash_a_fault_ends_only_with_a_reload_and_right_answers_where_it
 
 def test_an_engine_is_known_again_under_another_version_and_only_former_ones_are_dropped():
     fault = ModelResult("m", "1", Verdict.WRONG, "", engine_sha256="0")
-    former = [retired(Finding(KEY, replace(fault, engine_sha256=str(since)), since)) for since in range(1, 301)]
-    kept = bounded([Finding(KEY, fault, 0), *former])
-    assert [finding.since for finding in kept] == [0, *range(45, 301)]
-    assert finding_about(kept, replace(fault, version="7", engine_sha256="300")) == former[-1]
-    assert finding_about(kept, replace(fault, engine_sha256="another")) is None
+    former = [retired(engine_record(KEY, replace(fault, engine_sha256=str(since)), since)) for since in range(1, 301)]
+    kept = bounded([engine_record(KEY, fault, 0), *former])
+    assert [record.since for record in kept] == [0, *range(45, 301)]
+    assert record_for(kept, replace(fault, version="7", engine_sha256="300")) == former[-1]
+    assert record_for(kept, replace(fault, engine_sha256="another")) is None
