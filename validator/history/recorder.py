@@ -26,6 +26,11 @@ from validator.triton.server import Statistics, TritonServer
 log = logging.getLogger(__name__)
 
 _READINGS_A_SECOND = 20
+_MOST_WATCHED = 2
+"""With more exposed models than this, only those that we reload are read that often."""
+_RELOAD_SECONDS = 120.0
+"""For Triton to poll a change of ours, and load it."""
+_CONFIGS_A_LOOK = 3
 
 Probes = Mapping[str, Mapping[int, Usage]]
 """What one process has sent to a model, by version and by the `engine_limit` at the time."""
@@ -41,6 +46,9 @@ class Archive(Protocol):
     def others_probes(self, model: str) -> Probes | None:
         """None unless another process has written since we did."""
 
+    def has_news(self) -> bool:
+        """Whether a command has written about any model since the last call."""
+
 
 class Recorder:
     def __init__(self, server: TritonServer, archive: Archive | None = None) -> None:
@@ -48,6 +56,14 @@ class Recorder:
         self._lock = threading.RLock()
         self._episodes: dict[str, tuple[Episode, ...]] = {}
         self._saved: dict[str, object] = {}
+        self._unsaved: set[str] = set()
+        self._suspects: set[str] = set()
+        """The models with a fault or a quarantine."""
+        self._unconfirmed: dict[str, None] = {}
+        """The suspects whose statistics may hide a reload, the longest waiting first."""
+        self._reloading_until: dict[str, float] = {}
+        self._settled: dict[str, tuple[list[Statistics], float]] = {}
+        """Of each other model, the reading whose repetition tells nothing new, and when it last came."""
         self._probes: dict[str, dict[str, dict[int, Usage]]] = {}
         self._loaded_at: dict[tuple[str, str], float | None] | None = None
         """Of all that was served at the last look, with None for what was already there at the first."""
@@ -57,7 +73,8 @@ class Recorder:
         with self._lock:
             for name in set(models) - self._episodes.keys():
                 stored = self._archive.read(name) if self._archive else ()
-                self._episodes[name] = tuple(replace(each, load=each.load.unwatched()) for each in stored)
+                self._episodes[name] = ()
+                self._put(name, None, *(replace(each, load=each.load.unwatched()) for each in stored))
                 self._saved[name] = _gist(self._episodes[name])
 
     def keep_only(self, models: set[str]) -> None:
@@ -65,17 +82,32 @@ class Recorder:
             for name in self._episodes.keys() - models:
                 self._save(name)
                 del self._episodes[name], self._saved[name]
-                self._probes.pop(name, None)
+                for notes in (self._probes, self._unconfirmed, self._reloading_until, self._settled):
+                    notes.pop(name, None)
+                self._suspects.discard(name)
 
-    def read_all(self) -> None:
-        """Also notices what is no longer served, and what has been loaded since the last call."""
+    def read_all(self, readings: Sequence[Statistics] | None = None, asked_at: float = 0.0) -> None:
+        """Also notices what is no longer served, and what has been loaded since the last call.
+
+        A caller that has the statistics of all models hands them in, with the monotonic time before it asked for them.
+        """
         with self._lock, _unless_refused():
-            for name in list(self._episodes):
-                if any(each.safe_size is not None and each.is_served for each in self._open(name)):
-                    self.read(name)  # With its config, since a little traffic can hide a reset.
-            readings = self._server.statistics()
+            if readings is None:
+                asked_at, readings = time.monotonic(), self._server.statistics()
             self._loaded_at = {(each.name, each.version): self._when_loaded(each) for each in readings}
-            self._take(list(self._episodes), readings)
+            by_model: dict[str, list[Statistics]] = {}
+            for each in readings:
+                by_model.setdefault(each.name, []).append(each)
+            now, busy = time.time(), {*self._suspects, *self._server.sent.addressees()}
+            for name in self._episodes:
+                own, settled = by_model.get(name, []), self._settled.get(name)
+                if settled and settled[0] == own and name not in busy:
+                    self._settled[name] = own, now
+                else:
+                    self._take(name, own, asked_at)
+            for name in list(self._unconfirmed)[:_CONFIGS_A_LOOK]:
+                del self._unconfirmed[name]
+                self.read(name)
 
     def note_no_triton(self) -> None:
         """Nothing listens, so whatever is served next has only just been loaded."""
@@ -91,8 +123,9 @@ class Recorder:
                 for each in self._open(model)
                 if reread_config and each.is_served
             }
+            asked_at = time.monotonic()
             if readings := self._server.statistics(model):
-                self._take([model], readings, loads)
+                self._take(model, readings, asked_at, loads)
 
     def read_probed(self) -> None:
         """After each probe, since the fewer batches it may have run in, the surer its place among them."""
@@ -111,18 +144,21 @@ class Recorder:
             for turn in itertools.count(1):
                 if done.wait(1 / _READINGS_A_SECOND):
                     return
-                for name, episodes in self._episodes.copy().items():
-                    if name == changing or any(each.exposes for each in episodes):
-                        with self._lock, suppress(TritonUnreachable):
-                            self.read(name, reread_config=False)
-                            if turn % _READINGS_A_SECOND == 0 and not done.is_set():
-                                self._save(name)
+                for name in {*self._watched(), changing} - {""}:
+                    with self._lock, suppress(TritonUnreachable):
+                        self.read(name, reread_config=False)
+                        if turn % _READINGS_A_SECOND == 0 and not done.is_set():
+                            self._save(name)
 
         threading.Thread(target=watch, name="statistics", daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+    def expect_reload(self, model: str) -> None:
+        """Call it before a change. While the model is exposed, it is then watched however many others are."""
+        self._reloading_until[model] = time.monotonic() + _RELOAD_SECONDS
 
     def identify(self, model: str, hashes: Mapping[str, str | None]) -> None:
         """By version, of the engines that are served now."""
@@ -180,7 +216,8 @@ class Recorder:
     def save_changes(self) -> None:
         """Triton keeps the counts of a sound engine until it reloads it, so mere traffic there writes nothing."""
         with self._lock:
-            for name in self._episodes:
+            names = list(self._episodes if self._archive and self._archive.has_news() else self._unsaved)
+            for name in names:
                 self._save(name)
 
     def exposed_rows(self, model: str, version: str) -> int | None:
@@ -190,7 +227,7 @@ class Recorder:
 
     def impact(self, model: str, cap: int) -> CapImpact | None:
         """None if the cap lowers nothing, or Triton does not say."""
-        with self._lock, _unless_refused(), suppress(Refused):
+        with _unless_refused(), suppress(Refused):
             ready = {entry.name for entry in self._server.index() if entry.ready}
             above = ensembles_above(model, {name: members_of(self._server.config(name)) for name in ready})
             for name in (model, *above):
@@ -199,23 +236,23 @@ class Recorder:
             return cap_impact(cap, loads) if any(load.limit > cap for load in loads[model]) else None
         return None
 
-    def _take(self, models: list[str], readings: Sequence[Statistics], loads: Mapping[str, Load] = {}) -> None:
-        if (sent := self._server.sent.take(models)) is None:
+    def _take(self, name: str, readings: list[Statistics], asked_at: float, loads: Mapping[str, Load] = {}) -> None:
+        if (sent := self._server.sent.take(name, asked_at)) is None:
             return
-        by_model: dict[str, dict[str, Statistics]] = {name: {} for name in models}
-        for each in readings:
-            by_model.get(each.name, {})[each.version] = each
-        reloaded: set[str] = set()
-        for name, versions in by_model.items():
-            for episode in self._open(name):
-                if episode.is_served and episode.version not in versions:
-                    self._put(name, episode, replace(episode, is_served=False).timed(time.time()))
-            newest = max(versions, key=int, default="")
-            for version, counters in versions.items():
-                own = Counter({each: n for each, n in sent[name].items() if (each.version or newest) == version})
-                with _unless_refused():
-                    reloaded |= {name} if self._count(counters, own, loads.get(version)) else set()
-        for name in reloaded:
+        self._catch_up(name)
+        versions = {each.version: each for each in readings}
+        for episode in self._open(name):
+            if episode.is_served and episode.version not in versions:
+                self._put(name, episode, replace(episode, is_served=False).timed(time.time()))
+        newest, is_reloaded = max(versions, key=int, default=""), False
+        for version, counters in versions.items():
+            own = Counter({each: n for each, n in sent.items() if (each.version or newest) == version})
+            with _unless_refused():
+                is_reloaded |= self._count(counters, own, loads.get(version))
+        counted = [each.load for each in self._open(name) if each.is_served]
+        if len(counted) == len(readings) and all(load.counters in readings and not load.owed for load in counted):
+            self._settled[name] = readings, time.time()
+        if is_reloaded:
             self._save(name)
 
     def _count(self, counters: Statistics, sent: Counter[Sent], served: Load | None) -> bool:
@@ -235,6 +272,10 @@ class Recorder:
         load = episode.load.after(counters, sent, now)
         if sent or episode.load.owed:
             self._note_probes(name, episode, load)
+        if served:
+            self._unconfirmed.pop(name, None)
+        elif name in self._suspects and (counters != episode.load.counters or not counters.requests):
+            self._unconfirmed[name] = None
         self._put(name, before, replace(episode, load=load).served().timed(now))
         return before is not None and before.load.seen_at != load.seen_at
 
@@ -253,11 +294,29 @@ class Recorder:
         load = Load(config.max_batch_size, uses_tensorrt(config), queue_policy(config).merges, time.time())
         return replace(load, is_splitter=True, piece_size=piece_size(config)) if engine_behind(config) else load
 
+    def _watched(self) -> list[str]:
+        with self._lock:
+            exposed = [name for name in self._suspects if any(each.exposes for each in self._open(name))]
+        if len(exposed) <= _MOST_WATCHED:
+            return exposed
+        return [name for name in exposed if time.monotonic() < self._reloading_until.get(name, 0)]
+
+    def _catch_up(self, model: str) -> None:
+        """With the readings that were passed over."""
+        if settled := self._settled.pop(model, None):
+            for each in filter(lambda each: each.is_served, self._open(model)):
+                self._put(model, each, replace(each, load=replace(each.load, read_at=settled[1])))
+
     def _open(self, model: str) -> list[Episode]:
         return [each for each in self._episodes.get(model, ()) if each.ended_at is None]
 
     def _put(self, model: str, old: Episode | None, *new: Episode) -> None:
         self._episodes[model] = bounded([*(each for each in self._episodes[model] if each is not old), *new])
+        self._unsaved.add(model)
+        if any(each.safe_size is not None for each in self._open(model)):
+            self._suspects.add(model)
+        else:
+            self._suspects.discard(model)
 
     def _save(self, name: str, always: bool = False) -> None:
         if self._archive is None or name not in self._episodes:
@@ -270,12 +329,14 @@ class Recorder:
                     corrected = corrected.less(limit, probes)
                 self._put(name, episode, corrected)
         if always or others is not None or _gist(self._episodes[name]) != self._saved[name]:
+            self._catch_up(name)
             episodes = tuple(
                 replace(each, most_exposed=max(each.most_exposed, each.exposed_rows or 0))
                 for each in self._episodes[name]
             )
             self._archive.write(name, episodes, self._probes.pop(name, {}) if always else {})
             self._episodes[name], self._saved[name] = episodes, _gist(episodes)
+        self._unsaved.discard(name)
 
 
 def _gist(episodes: Sequence[Episode]) -> object:

@@ -25,6 +25,8 @@ from validator.system.files import Stamp, require_outside, stamp
 log = logging.getLogger(__name__)
 
 _FOLDER = "history"
+_NEWS = "history.changed"
+"""A command replaces this file too, so that the sidecar need not look at every history."""
 _FORMAT = 1
 _MOST_FILES = 4096
 _LATEST_TIME = 2e11
@@ -47,8 +49,9 @@ class HistoryFiles:
         self._settings, self._is_sidecar, self._writes = settings, is_sidecar, writes
         self._store = Store(settings.state_dir)
         self._stamps: dict[str, Stamp | None] = {}
+        self._news, self._news_stamp = self._store.folder / _NEWS, stamp(self._store.folder / _NEWS)
         self._problem = ""
-        self._path = functools.lru_cache(_MOST_FILES)(self._path_of)  # The sidecar asks for each, every second.
+        self._path = functools.lru_cache(_MOST_FILES)(self._path_of)
 
     @staticmethod
     def for_check(settings: Settings) -> "HistoryFiles":
@@ -66,6 +69,10 @@ class HistoryFiles:
         history = self._read(model)
         return history.probes if history else None
 
+    def has_news(self) -> bool:
+        before, self._news_stamp = self._news_stamp, stamp(self._news)
+        return self._is_sidecar and self._news_stamp != before
+
     def write(self, model: str, episodes: Sequence[Episode], probes: Probes) -> None:
         if not (self._writes and episodes):
             return
@@ -76,7 +83,10 @@ class HistoryFiles:
             if not path.exists():
                 _make_room(self._store.subfolder(_FOLDER))
             content = json.dumps(history, default=codec.plain).encode()
-            self._store.replace_file(path, content, path.with_suffix(f".{uuid.uuid4().hex[:8]}"))
+            temporary = path.with_suffix(f".{uuid.uuid4().hex[:8]}")
+            self._store.replace_file(path, content, temporary)
+            if not self._is_sidecar:
+                self._store.replace_file(self._news, b"", temporary)
             self._stamps[model], self._problem = stamp(path), ""
         except (StorageError, UsageError) as error:
             if str(error) != self._problem:

@@ -229,6 +229,8 @@ class QuarantineController:
                 world = self._world_to_change(name)
                 self._end_without_check(name, locked, world)
                 record = self._to_reconcile(name, world)
+                if record and self._recorder and not self._settings.dry_run:
+                    self._recorder.expect_reload(name)
                 if record and (reconciled := reconcile(record, locked, world)).requeue_after is not None:
                     model.next_try = min(model.next_try, time.monotonic() + reconciled.requeue_after)
                     # Or our own change would cut the wait short.

@@ -156,6 +156,8 @@ class Response:
             self._findings.revise(self._name, lambda finding: replace(finding, pending=wanted.action))
             raise
         log.warning("quarantining %s: %s. %s", self._name, change.record.measure, self._effects(change))
+        if self._recorder:
+            self._recorder.expect_reload(self._name)
         imposed = impose(change.record, self._locked, self._world).record
         self._locked.update(started=started)
         if imposed.applied.explicit and imposed.status.effect == "served":  # The engines have been compared.
