@@ -1,0 +1,3 @@
+"""What users rely on. These tests know only the command line, HTTP and files, so they outlive any rewrite."""
+
+from tests.service.conftest import start_serve  # noqa: F401
