@@ -63,11 +63,16 @@ class SteppedSidecar(QuarantineController):
     def check(self, name="m"):
         """A real check of every served version. Returns what is then published of the newest."""
         self.loads.look(self.server.index())
-        turn, histories = Turn(name, routine=False), defaultdict(History)
-        parts = self.settings, self.server, self, self.loads, RaisingErrorLog()
-        ModelCheck(*parts, histories, turn, lambda _: None).run({}, lambda: None)
+        histories = defaultdict(History)
+        self.take(Turn(name, routine=False), histories)
         self.loads.recount()
         return self.describe(name, [history.checked for history in histories.values()])[-1]
+
+    def take(self, turn, histories):
+        """Returns whether the model can wait for a whole interval."""
+        parts = self.settings, self.server, self, self.loads, RaisingErrorLog()
+        check = ModelCheck(*parts, histories, turn, lambda _: None, nullcontext())
+        return check.conclude(check.probe(), {}, lambda: None)
 
     def _probe(self, model, name):
         return check_model(self.server, self.settings, model, as_name=name)

@@ -129,8 +129,8 @@ def test_a_finding_that_is_forgotten_during_a_check_stays_forgotten(repository, 
     sidecar = stepped(triton, tmp_path)
     sidecar.observe("m", [replace(result(repository), provisional=True)])
     under_the_cap = [result(repository, verdict=Verdict.HEALTHY, limit=1)]
-    sidecar.judge("m", under_the_cap)
+    sidecar.add_check("m", under_the_cap)
     flags = ["--triton", triton.address, "--repository", repository, "--state-dir", tmp_path / "state"]
     assert command("release", "m", "--forget", *flags)[0] == 0
-    sidecar.act("m", under_the_cap, check_copy=None)
+    sidecar.sync("m")
     assert (served(sidecar.server, "m"), sidecar.engines.current("m")) == ([8], [])

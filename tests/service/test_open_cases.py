@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.quarantine.rig import LOAD_ALL, RaisingErrorLog, SteppedSidecar
+from tests.quarantine.rig import LOAD_ALL, SteppedSidecar
 from tests.served_graphs import write_served
 from tests.support import wait_until
 from validator.demo.faults import Fault
@@ -13,7 +13,6 @@ from validator.demo.toy_model import compile_graph
 from validator.results.checks import GapKind
 from validator.service import model_check
 from validator.service.history import History
-from validator.service.model_check import ModelCheck
 from validator.service.schedule import Turn
 from validator.settings import Settings
 
@@ -33,9 +32,7 @@ def checks(repository, start_triton, monkeypatch):
 
         def check():
             sidecar.look()
-            parts = sidecar.settings, sidecar.server, sidecar, sidecar.loads, RaisingErrorLog()
-            turn = ModelCheck(*parts, histories, Turn("m", routine=True), lambda _: None)
-            check.can_wait.append(turn.run({}, lambda: None))
+            check.can_wait.append(sidecar.take(Turn("m", routine=True), histories))
             return sidecar.describe("m", [histories["m", "1"].checked])[0]
 
         check.can_wait = []

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from dataclasses import replace
 
-from tests.quarantine.rig import CACHE, LOAD_ALL, RaisingErrorLog, SteppedSidecar
+from tests.quarantine.rig import CACHE, LOAD_ALL, SteppedSidecar
 from tests.service.rig import put_model
 from validator.check import server
 from validator.demo.standin import StandIn
@@ -12,7 +12,6 @@ from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_
 from validator.results import Verdict
 from validator.runners import onnx
 from validator.service.history import History
-from validator.service.model_check import ModelCheck
 from validator.service.schedule import Turn
 from validator.settings import Settings
 
@@ -36,8 +35,7 @@ class Checks:
         sidecar = self.sidecar
         self.children.clear()
         sidecar.look()
-        parts = sidecar.settings, sidecar.server, sidecar, sidecar.loads, RaisingErrorLog()
-        ModelCheck(*parts, self.histories, Turn(name, routine=True), lambda _: None).run({}, lambda: None)
+        sidecar.take(Turn(name, routine=True), self.histories)
         result = self.histories[name, "1"].checked
         assert (result.verdict, result.reference.provider[-8:]) == ("healthy", "Provider"), result.reason
         assert all(child.poll() is not None for child in self.children)

@@ -14,12 +14,13 @@ from validator.errors import Refused, TritonError, TritonUnreachable
 from validator.history.episode import Episode, bounded, identified
 from validator.history.impact import cap_impact
 from validator.history.usage import Load, Usage
-from validator.modelconfig.ensembles import ensembles_above, members_of
+from validator.modelconfig.ensembles import ensembles_above
 from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.splitting import engine_behind, piece_size
 from validator.modelconfig.traits import uses_tensorrt
 from validator.results import ModelResult, Verdict
 from validator.results.impact import CapImpact
+from validator.triton.configs import ServedConfigs
 from validator.triton.sent import Sent
 from validator.triton.server import Statistics, TritonServer
 
@@ -225,11 +226,12 @@ class Recorder:
         episode = next((each for each in self._open(model) if each.version == version), None)
         return episode.most_exposed if episode and episode.is_faulty and episode.exposed_rows is not None else None
 
-    def impact(self, model: str, cap: int) -> CapImpact | None:
-        """None if the cap lowers nothing, or Triton does not say."""
+    def impact(self, model: str, cap: int, above: Sequence[str] | None = None) -> CapImpact | None:
+        """None if the cap lowers nothing, or Triton does not say. `above` has its ensembles, if they are known."""
         with _unless_refused(), suppress(Refused):
-            ready = {entry.name for entry in self._server.index() if entry.ready}
-            above = ensembles_above(model, {name: members_of(self._server.config(name)) for name in ready})
+            if above is None:
+                (configs := ServedConfigs(self._server)).follow(self._server.index())
+                above = ensembles_above(model, configs.members)
             for name in (model, *above):
                 self.read(name)
             loads = {name: [each.load for each in self._open(name) if each.is_served] for name in (model, *above)}

@@ -70,7 +70,8 @@ def _in_full_view(record: Quarantine, state: State, world: World) -> Change:
 def whom_it_hits(change: Change, recorder: Recorder | None) -> list[str]:
     """For a cap that is about to be made. Afterwards the statistics are gone, and refusals are counted nowhere."""
     wanted = change.record.desired.wanted
-    impact = recorder.impact(change.model, wanted.limit) if recorder and wanted.action == "cap" else None
+    above = change.in_triton.ensembles
+    impact = recorder.impact(change.model, wanted.limit, above) if recorder and wanted.action == "cap" else None
     return impact.sentences(can_split=not (change.file and url_of(change.file.folder))) if impact else []
 
 

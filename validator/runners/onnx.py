@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
+import subprocess
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ class OnnxReference:
         with far_end:
             descriptor = far_end.fileno()
             self._process = start_python("-m", "validator.runners.onnx_worker", str(descriptor), pass_fds=[descriptor])
+        self._end = weakref.finalize(self, _end, self._process)  # Also at exit, which waits for no check's thread.
         on_gpu = settings.reference_provider == "auto" and not rounds
         self._connection.send((file.absolute(), int(settings.reference_gpu_memory) if on_gpu else None, rounds))
 
@@ -48,8 +51,7 @@ class OnnxReference:
         self.close()
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._end()
         with self._lock:
             self._connection.close()
         if self._rounding:
@@ -121,6 +123,11 @@ class OnnxReference:
         self._process.kill()
         self._failure = ReferenceUnusable(reason)
         return self._failure
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
 
 
 def _downloaded(path: Path) -> tuple[Path, dict[Path, Stamp | None]]:

@@ -1,8 +1,9 @@
-"""One model's turn: check each served version at a gentle pace, publish the verdicts, act, and keep the evidence."""
+"""One model's turn: probe each served version at a gentle pace, then record the verdicts and keep the evidence."""
 
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,10 +55,12 @@ class ModelCheck:
         histories: Mapping[tuple[str, str], History],
         turn: Turn,
         pause: Callable[[float], None],
+        lock: AbstractContextManager[object],
     ) -> None:
-        """`pause` waits between probes, and may raise `Interrupted`."""
+        """`pause` waits between probes, and may raise `Interrupted`. `lock` guards all that the worker knows."""
+        self.turn, self._lock = turn, lock
         self._settings, self._server, self._controller, self._loads = settings, server, controller, loads
-        self._errors, self._name, self._routine, self._pause = errors, turn.name, turn.routine, pause
+        self._errors, self._name, self._pause = errors, turn.name, pause
         self._engines = loads.identify(turn.name)
         self._histories = {engine.model.version: histories[engine.key] for engine in self._engines}
         self._all_histories = histories
@@ -65,12 +68,30 @@ class ModelCheck:
         self.cost = 0.0
         """An upper bound on the seconds that Triton computed for this turn."""
 
-    def run(self, versions: Mapping[str, str], publish: Callable[[], None]) -> bool:
-        """Returns whether the model can wait for a whole interval."""
-        fresh, acted = self._check_all(), False
+    def probe(self) -> list[ModelResult]:
+        """On any thread. It takes the lock only for moments."""
+        loads, started = self._loads, time.monotonic()
+        with self._lock:
+            own_before, shadows_before = loads.compute_seconds([self._name]), loads.compute_seconds(self._shadows)
+        fresh = list(map(self._check_shielded, self._engines))
+        with self._lock:
+            for shadow in {name for name, _ in loads.counters}.intersection(self._shadows):
+                loads.recount(shadow)
+            self._require_current()
+            own = loads.compute_seconds([self._name]) - own_before
+            shadows = loads.compute_seconds(self._shadows) - shadows_before
+        # Our waits include queueing and Triton's counters include clients, so each is a bound and the lower is nearer.
+        self.cost = max(0.0, min(self.cost, own)) + max(0.0, min(time.monotonic() - started - self.cost, shadows))
+        return fresh
+
+    def conclude(self, fresh: Sequence[ModelResult], versions: Mapping[str, str], publish: Callable[[], None]) -> bool:
+        """With the lock. Returns whether the model can wait for a whole interval."""
+        if not all(map(self._loads.is_current, self._engines)):
+            raise Reloaded
+        acted = False
         for engine, result in zip(self._engines, fresh, strict=True):
             self._mention_cap(engine, result)
-            self._histories[result.version].record(result, engine, self._routine)
+            self._histories[result.version].record(result, engine, self.turn.routine)
         try:
             with self._errors.shield(f"act on the verdict of {self._name}"):
                 try:
@@ -93,19 +114,6 @@ class ModelCheck:
         for history in self._histories.values():
             history.count_error()
 
-    def _check_all(self) -> list[ModelResult]:
-        loads, started = self._loads, time.monotonic()
-        own_before, shadows_before = loads.compute_seconds([self._name]), loads.compute_seconds(self._shadows)
-        fresh = list(map(self._check_shielded, self._engines))
-        for shadow in {name for name, _ in loads.counters}.intersection(self._shadows):
-            loads.recount(shadow)
-        self._require_current()
-        # Our waits include queueing and Triton's counters include clients, so each is a bound and the lower is nearer.
-        own = min(self.cost, loads.compute_seconds([self._name]) - own_before)
-        shadows = min(time.monotonic() - started - self.cost, loads.compute_seconds(self._shadows) - shadows_before)
-        self.cost = max(0.0, own) + max(0.0, shadows)
-        return fresh
-
     def _check_shielded(self, engine: Engine) -> ModelResult:
         """Even a bug of ours costs only this model its verdict."""
         (name, version), limit = engine.key, engine.model.config.max_batch_size
@@ -120,25 +128,28 @@ class ModelCheck:
     def _check_served(self, engine: Engine, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
         history, records = self._histories[engine.model.version], self._controller.engines
-        if history.load != engine.load:
-            history.tried.clear()
-        given = self._settings.seed if (seed := records.seed_to_repeat(self._name, blank)) is None else seed
-        extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self._routine)
-        known_wrong = records.is_wrong_within_limit(self._name, blank)
-        known_wrong |= history.pipeline_fault(engine) is Verdict.BATCH_DIVERGENT
-        # A pipeline shares its engines' memories, or each would take the other's probes for clients.
-        parts = filter(None, (engine, *(self._loads.engine(member.key) for member in engine.model.engines)))
-        clients = {part.key: self._all_histories[part.key].clients_of(part) for part in parts}
+        with self._lock:
+            if history.load != engine.load:
+                history.tried.clear()
+            given = self._settings.seed if (seed := records.seed_to_repeat(self._name, blank)) is None else seed
+            extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self.turn.routine)
+            known_wrong = records.is_wrong_within_limit(self._name, blank)
+            known_wrong |= history.pipeline_fault(engine) is Verdict.BATCH_DIVERGENT
+            # A pipeline shares its engines' memories, or each would take the other's probes for clients.
+            parts = filter(None, (engine, *(self._loads.engine(member.key) for member in engine.model.engines)))
+            clients = {part.key: self._all_histories[part.key].clients_of(part) for part in parts}
+            seed = history.choose_seed(engine, given, self._room_for(history))
         check = partial(self._check, engine.model, extra_sizes, clients=clients, known_wrong=known_wrong)
-        result = check(history.choose_seed(engine, given, self._room_for(history)), cache=history.answers)
+        result = check(seed, cache=history.answers)
         if result.reference and result.verdict is not Verdict.HEALTHY and engine.has_newer_source(self._settings):
             disagrees = result.verdict is Verdict.WRONG and not engine.has_successor(self._settings)
             result = check(given, use_reference=False).remarking(_NEWER_SOURCE)
             if disagrees and result.verdict is Verdict.HEALTHY:
                 result = result.overruled(Verdict.INCONCLUSIVE, _DISAGREES)
-        if earlier := self._controller.engines.engine_still_served(result):
-            self._loads.disown(self._name, engine.model.version, earlier)
-            engine = replace(engine, disowned=True, sha256=earlier)
+        with self._lock:
+            if earlier := records.engine_still_served(result):
+                self._loads.disown(self._name, engine.model.version, earlier)
+                engine = replace(engine, disowned=True, sha256=earlier)
         if engine.is_on_disk(self._settings):
             return replace(result, engine_sha256=engine.sha256 or result.engine_sha256)
         if engine.stamps or engine.disowned:
@@ -161,13 +172,19 @@ class ModelCheck:
             counted = step.rows_sent
             self.cost += step.seconds
             mention(step)
-            self._require_current()
+            with self._lock:
+                self._require_current()
             self._pause(0 if step.is_urgent else step.seconds * (1 / settings.probe_duty - 1))
 
+        with self._lock:
+            options = replace(self._options(model), on_step=on_step, extra_sizes=extra_sizes)
+        return check_model(self._server, settings, model, options, as_name=self._name, **how)
+
+    def _options(self, model: ServedModel) -> CheckOptions:
+        settings, history = self._settings, self._histories[model.version]
         known = [each.result for each in self._controller.engines.of(self._name)]
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
-        caps &= not model.members
-        options = CheckOptions(on_step, extra_sizes, also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps)
+        options = CheckOptions(also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps and not model.members)
         # Otherwise a verdict can clear a fault, a doubt or a quarantine, whose cause may lie in any case.
         is_in_doubt = history.checked and history.checked.verdict is Verdict.SUSPECT
         if not (known or is_in_doubt or self._controller.is_quarantined(self._name)):
@@ -175,7 +192,7 @@ class ModelCheck:
         limit, current = model.config.max_batch_size, self._controller.engines.current(self._name)
         if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
             options = replace(options, settles_cap=True)
-        return check_model(self._server, settings, model, options, as_name=self._name, **how)
+        return options
 
     def _room_for(self, history: History) -> int:
         """No served model loses its answers to another: checks go round, so evicting the oldest would never hit."""

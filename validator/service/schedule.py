@@ -58,10 +58,10 @@ class CheckQueue:
         elif slot:
             slot.changed_at = now
 
-    def next_turn(self, now: float) -> Turn | None:
+    def next_turn(self, now: float, busy: Collection[str] = ()) -> Turn | None:
         """Changes come first, the latest foremost: it must not wait for the 200 models of a restart."""
         self._accrue(now)
-        due = sorted((slot.due, name) for name, slot in self._slots.items() if slot.due <= now)
+        due = sorted((slot.due, name) for name, slot in self._slots.items() if slot.due <= now and name not in busy)
         changes = {name: at for _, name in due if (at := self._slots[name].changed_at) is not None}
         if changes:
             ranks = {

@@ -1,9 +1,10 @@
-"""The one thread that probes and acts: look at Triton, take the next model's turn, publish a snapshot."""
+"""The one thread that acts: look at Triton, start the next check, take in its results, publish a snapshot."""
 
 import logging
 import random
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,13 +16,14 @@ from validator.history.recorder import Recorder
 from validator.quarantine.archive import HistoryFiles
 from validator.quarantine.state.record import Measure, Quarantine
 from validator.report.advice import software_versions
-from validator.results import Verdict
+from validator.results import ModelResult, Verdict
 from validator.service.bucket_triton import BucketTriton
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.exposure import Exposure
 from validator.service.loads import LoadTracker
 from validator.service.model_check import Interrupted, ModelCheck, Reloaded
+from validator.service.running import RunningChecks
 from validator.service.schedule import CheckQueue, Turn
 from validator.service.snapshot import Snapshot
 from validator.service.stopping import Stop
@@ -34,6 +36,8 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 1.0
 _IDLE_SECONDS = 0.1
 _RECONNECT_SECONDS = 0.5
+_STOP_SECONDS = 0.3
+"""For the checks to end at their next probe, and again once their calls are cancelled."""
 
 
 class Worker:
@@ -47,6 +51,7 @@ class Worker:
         self._exposure = Exposure(self._recorder, self.controller, self._errors)
         self._loader = Loader(server, settings) if settings.load else None
         self._queue = CheckQueue(settings.interval, settings.compute_budget, time.monotonic(), random.Random())
+        self._checks, self._lock = RunningChecks(server.sent, stop), threading.RLock()
         self._index: Sequence[IndexEntry] = ()
         self._versions: Mapping[str, str] = {}
         self._triton_error: str | None = Snapshot().triton_error
@@ -62,35 +67,49 @@ class Worker:
     def is_alive(self) -> bool:
         """Every wait has a deadline, so only a silence longer than several of them means that the worker is stuck."""
         longest_wait = self._settings.load_timeout + self._settings.reference_timeout + self._settings.timeout
-        return time.monotonic() - self._beat_at < 4 * longest_wait
+        return max(time.monotonic() - self._beat_at, self._checks.longest_silence) < 4 * longest_wait
 
     def run(self) -> None:
         """Ends only by `Stopped`."""
-        with self._exposure.recording():
-            self._loop()
+        try:
+            with self._exposure.recording():
+                try:
+                    self._loop()
+                finally:
+                    self._checks.join(_STOP_SECONDS)
+        finally:
+            self._stop.cancel_calls()
+            self._checks.join(_STOP_SECONDS)
 
     def _loop(self) -> None:
         while True:
-            worked = False
-            try:
-                with self._errors.shield("follow Triton"):
-                    worked = self._work()
-            except TritonUnreachable as error:
-                self._stop.sleep()
-                self._lose_triton(error)
+            with self._lock:
+                try:
+                    with self._errors.shield("follow Triton"):
+                        self._work()
+                except TritonUnreachable as error:
+                    self._stop.sleep()
+                    self._lose_triton(error)
             self._beat_at = time.monotonic()
-            idle = _RECONNECT_SECONDS if self._triton_error else min(_IDLE_SECONDS, self._settings.interval)
-            self._stop.sleep(0 if worked else idle)
+            self._checks.wait(min(_IDLE_SECONDS, self._settings.interval))
+            self._stop.sleep(_RECONNECT_SECONDS if self._triton_error else 0)
 
-    def _work(self) -> bool:
+    def _work(self) -> None:
+        if ended := self._checks.take_ended():
+            self._conclude(*ended)
+        has_room = self._checks.has_room
         # Looks during a check load nothing, so loading keeps its own time.
-        if time.monotonic() >= min(self._next_look, self._next_load):
+        if has_room and time.monotonic() >= self._next_load:
             self._next_load = time.monotonic() + _LOOK_SECONDS
             self._look(may_load=True)
-        turn = None if self._triton_error else self._queue.next_turn(time.monotonic())
-        if turn:
-            self._take(turn)
-        return turn is not None
+        elif time.monotonic() >= self._next_look:
+            self._look()
+        turn = None if self._triton_error else self._queue.next_turn(time.monotonic(), self._checks.names)
+        if turn and has_room:
+            self._start(turn)
+        # Only once in a row, or a server that changes all the time would never get a repeat check.
+        elif turn and not turn.routine and not self._gave_way:
+            self._checks.interrupt_repeats()
 
     def _look(self, may_load: bool = False) -> None:
         self._next_look = time.monotonic() + _LOOK_SECONDS
@@ -135,13 +154,15 @@ class Worker:
             self._verdicts.failed_loads = loader.load_new(self._index, self.controller.holds_back, at_most)
         self._index = self._server.index()
 
-    def _take(self, turn: Turn) -> None:
-        parts = self._settings, self._server, self.controller, self._loads, self._errors
-        check = ModelCheck(*parts, self._verdicts.histories, turn, lambda seconds: self._pause(turn, seconds))
-        decided = None
+    def _start(self, turn: Turn) -> None:
+        parts = self._settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
+        self._exposure.before_check(turn.name)
+        self._checks.start(ModelCheck(*parts, turn, self._pause, self._lock))
+
+    def _conclude(self, check: ModelCheck, results: Callable[[], list[ModelResult]]) -> None:
+        turn, decided = check.turn, None
         try:
-            self._exposure.before_check(turn.name)
-            decided = check.run(self._versions, partial(self._take_in, turn.name))
+            decided = check.conclude(results(), self._versions, partial(self._take_in, turn.name))
         except Reloaded:
             self._queue.postpone(turn.name, time.monotonic())
         except Interrupted:
@@ -169,21 +190,9 @@ class Worker:
         if any(view.result.verdict is not Verdict.HEALTHY for view in views):
             self._publish()
 
-    def _pause(self, turn: Turn, seconds: float) -> None:
-        """Between two probes. Triton is watched during a long check too, and a change cuts a repeat check short."""
-        until = time.monotonic() + seconds
+    def _pause(self, seconds: float) -> None:
         self._exposure.after_probe()
-        while True:
-            self._beat_at = time.monotonic()
-            self._stop.sleep(min(max(0.0, until - time.monotonic()), _LOOK_SECONDS))
-            if time.monotonic() >= self._next_look:
-                self._look()
-                waiting = self._queue.next_turn(time.monotonic())
-                # Only once in a row, or a server that changes all the time would never get a repeat check.
-                if turn.routine and waiting and not waiting.routine and not self._gave_way:
-                    raise Interrupted
-            if time.monotonic() >= until:
-                return
+        self._checks.pause(seconds)
 
     def _lose_triton(self, error: TritonError) -> None:
         # Each new cause once. gRPC's own words, in brackets, vary from try to try.
