@@ -22,6 +22,7 @@ NAMES = (
     "latency",
     "busy",
     "many_models",
+    "scale",
     "startup",
     "false_alarms",
 )
