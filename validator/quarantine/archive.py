@@ -16,15 +16,19 @@ from validator.errors import StorageError, UsageError
 from validator.history.episode import Episode
 from validator.history.recorder import Probes
 from validator.quarantine.repositories import key_for
-from validator.quarantine.state import codec
 from validator.quarantine.state.record import Key
 from validator.quarantine.state.store import Store
+from validator.results import ModelResult
+from validator.results.codec import result_from_json, result_json
 from validator.settings import Settings
 from validator.system.files import Stamp, require_outside, stamp
+from validator.system.stored import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 
 _FOLDER = "history"
+_NEWS = "history.changed"
+"""A command replaces this file too, so that the sidecar need not look at every history."""
 _FORMAT = 1
 _MOST_FILES = 4096
 _LATEST_TIME = 2e11
@@ -47,8 +51,9 @@ class HistoryFiles:
         self._settings, self._is_sidecar, self._writes = settings, is_sidecar, writes
         self._store = Store(settings.state_dir)
         self._stamps: dict[str, Stamp | None] = {}
+        self._news, self._news_stamp = self._store.folder / _NEWS, stamp(self._store.folder / _NEWS)
         self._problem = ""
-        self._path = functools.lru_cache(_MOST_FILES)(self._path_of)  # The sidecar asks for each, every second.
+        self._path = functools.lru_cache(_MOST_FILES)(self._path_of)
 
     @staticmethod
     def for_check(settings: Settings) -> "HistoryFiles":
@@ -66,6 +71,10 @@ class HistoryFiles:
         history = self._read(model)
         return history.probes if history else None
 
+    def has_news(self) -> bool:
+        before, self._news_stamp = self._news_stamp, stamp(self._news)
+        return self._is_sidecar and self._news_stamp != before
+
     def write(self, model: str, episodes: Sequence[Episode], probes: Probes) -> None:
         if not (self._writes and episodes):
             return
@@ -75,8 +84,13 @@ class HistoryFiles:
             require_outside("--state-dir", self._store.folder, self._settings.repository)
             if not path.exists():
                 _make_room(self._store.subfolder(_FOLDER))
-            content = json.dumps(history, default=codec.plain).encode()
-            self._store.replace_file(path, content, path.with_suffix(f".{uuid.uuid4().hex[:8]}"))
+            content = json.dumps(
+                history, default=lambda each: result_json(each) if isinstance(each, ModelResult) else vars(each)
+            ).encode()
+            temporary = path.with_suffix(f".{uuid.uuid4().hex[:8]}")
+            self._store.replace_file(path, content, temporary)
+            if not self._is_sidecar:
+                self._store.replace_file(self._news, b"", temporary)
             self._stamps[model], self._problem = stamp(path), ""
         except (StorageError, UsageError) as error:
             if str(error) != self._problem:
@@ -102,12 +116,12 @@ def same_triton(address: str) -> str:
 
 def _decoded(path: Path) -> ModelHistory | None:
     try:
-        history: ModelHistory = codec.build(ModelHistory, json.loads(path.read_bytes(), object_hook=_in_range))
+        document = json.loads(path.read_bytes(), object_hook=_in_range)
+        for episode in document["episodes"]:
+            episode["result"] = episode.get("result") and to_plain(result_from_json(episode["result"]))
+        history = from_plain(ModelHistory, document)
         if not all(re.fullmatch(r"[0-9]{1,19}", each.version) for each in history.episodes):
             raise ValueError("a version is not a number")
-        for result in filter(None, (each.result for each in history.episodes)):
-            for divergence in (result.batch_divergence, result.reference_divergence):
-                float(codec.build(float | None, divergence) or 0)  # A result is decoded without checking its types.
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
