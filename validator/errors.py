@@ -29,6 +29,10 @@ class InferenceError(ValidatorError):
     """A runner refused a request or failed to answer it."""
 
 
+class Unloaded(InferenceError):
+    """The model went away."""
+
+
 class Unsafe(InferenceError):
     """A probe cannot be sent, or cannot be made to run as sent, beside the model's clients. The message says why."""
 
@@ -58,8 +62,32 @@ class TritonError(ValidatorError):
         self.detail = detail or message
 
 
+class NotServed(TritonError):
+    """The model, or that version of it, is unknown or not ready."""
+
+
+class NotExplicit(TritonError):
+    """Triton takes no load or unload calls: its control mode is poll or none."""
+
+
+class Restricted(TritonError):
+    """The call lacks the header of a restricted protocol."""
+
+
+class QueueTimeout(TritonError):
+    """The request waited longer than the model's queue policy allows."""
+
+
 class TritonUnreachable(TritonError):
     """Triton did not answer at all."""
+
+
+class TritonTimeout(TritonUnreachable):
+    """Our deadline passed. Triton may still be up, and may still carry out the call."""
+
+
+class NoListener(TritonUnreachable):
+    """The connection was refused, so no Triton runs there."""
 
 
 class Refused(ValidatorError):

@@ -11,7 +11,7 @@ from validator.catalog.folder import find_folder
 from validator.catalog.repository import model_folder
 from validator.catalog.served import is_engine_on_disk
 from validator.catalog.shadows import can_shadow, shadows_of
-from validator.errors import TritonError, TritonUnreachable
+from validator.errors import NotExplicit, TritonError, TritonUnreachable
 from validator.results import ModelResult, Verdict
 from validator.settings import Settings
 from validator.system.files import Stamp, stamp
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _MODE_MEMORY_SECONDS = 30
 """Triton may come back in another control mode, so its refusal is not for ever."""
-_UNLOADED = "unloaded"
 
 Files = dict[Path, Stamp | None]
 
@@ -76,8 +75,8 @@ class Loader:
         self._unanswered &= idle
         self._failures = {name: failure for name, failure in self._failures.items() if name in idle}
         for name in idle:
-            failed = [entry for entry in models[name] if entry.state == "UNAVAILABLE" and entry.reason != _UNLOADED]
-            if not failed and any(entry.reason == _UNLOADED for entry in models[name]):
+            failed = [entry for entry in models[name] if entry.state == "UNAVAILABLE" and not entry.unloaded]
+            if not failed and any(entry.unloaded for entry in models[name]):
                 self._unloaded.add(name)
             elif failed and name not in self._failures and self._is_wanted(name):
                 self._fail(name, self._files(name), failed[-1].reason)
@@ -124,13 +123,12 @@ class Loader:
                 self._fail(name, files, "Triton stopped answering during the load, twice")
             self._unanswered.add(name)
             raise
-        except TritonError as error:
-            if "is not allowed if polling" not in error.detail:
-                self._fail(name, files, str(error))
-                return
+        except NotExplicit:
             if self._refused_at is None:
                 log.warning("--load cannot load %s: Triton does not run with --model-control-mode=explicit", name)
             self._refused_at, self.has_more = time.monotonic(), False
+        except TritonError as error:
+            self._fail(name, files, str(error))
         else:
             self._failures.pop(name, None)
             log.info("%s: loaded", name)

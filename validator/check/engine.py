@@ -19,7 +19,7 @@ from validator.check.prober import OnlyCached, Prober
 from validator.check.reference import CaseReference
 from validator.check.table import Predictions
 from validator.check.verdict import conclude
-from validator.errors import InferenceError, ReferenceUnusable, SampleError, Unsafe
+from validator.errors import InferenceError, ReferenceUnusable, SampleError, Unloaded, Unsafe
 from validator.probe.constraints import is_crash
 from validator.probe.layout import Layout, NotABatchAxis, layout_of
 from validator.probe.warmup import Warmup, with_warmup_values
@@ -59,9 +59,10 @@ def check_engine(
                 layout = layout.instead
         result = conclude(result, findings, model, settings.require_reference)
     except InferenceError as error:
-        gone = "unknown model" in str(error) or "not at ready state" in str(error)
         remedy = "correct the `samples`" if model.samples else "give `shapes`, `inputs` or `samples`"
-        advice = "It was unloaded meanwhile." if gone else f"If our inputs are the cause, {remedy}."
+        advice = (
+            "It was unloaded meanwhile." if isinstance(error, Unloaded) else f"If our inputs are the cause, {remedy}."
+        )
         result = replace(result, summary=f"Requests failed: {error}", errored=True).remarking(advice)
         result = result.leaving(ALL_SIZES, kind=GapKind.BATCHES)
     except SampleError as error:

@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from validator.errors import Crowded, InferenceError, TritonError, TritonUnreachable, Unsafe
+from validator.errors import (
+    Crowded,
+    InferenceError,
+    NotServed,
+    QueueTimeout,
+    TritonError,
+    TritonTimeout,
+    TritonUnreachable,
+    Unloaded,
+    Unsafe,
+)
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import instance_count, signature_of
@@ -225,11 +235,8 @@ class TritonRunner:
         request = self._request(inputs)
         if self._priority:
             request.parameters["priority"].int64_param = self._priority
-            try:
+            with suppress(TritonTimeout, QueueTimeout):
                 return self._server.infer(request, _STARVED_SECONDS if self._clients.largest_batch else None)
-            except TritonError as error:
-                if not (error.code == "DEADLINE_EXCEEDED" or "timeout expired" in error.detail):
-                    raise
             self._priority = 0
             self._clients.count_own(failures=1)
             request = self._request(inputs)
@@ -351,5 +358,7 @@ def as_inference_errors() -> Iterator[None]:
         yield
     except TritonUnreachable:
         raise
+    except NotServed as error:
+        raise Unloaded(str(error)) from None
     except TritonError as error:
         raise InferenceError(str(error)) from None

@@ -4,29 +4,38 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from validator.errors import TritonError, TritonUnreachable
+from validator.errors import (
+    NoListener,
+    NotExplicit,
+    NotServed,
+    QueueTimeout,
+    Restricted,
+    TritonError,
+    TritonTimeout,
+    TritonUnreachable,
+)
 from validator.modelconfig import ModelConfig
 from validator.settings.connection import ConnectionSettings
 from validator.triton.channel import open_channel, read_headers, uses_tls
 from validator.triton.sent import SentLog
 
-# UNAVAILABLE also covers refusals by a Triton that is up.
-_REFUSALS = (
-    "protocol is restricted",
-    "is not allowed if polling",
-    "not at ready state",
-    "unknown model",
-    "queue size",
-    "timeout expired",
-)
+# Only the text tells these apart, and tells them from a lost connection, which is UNAVAILABLE too.
+_REFUSALS = {
+    "is not allowed if polling": NotExplicit,
+    "not at ready state": NotServed,
+    "unknown model": NotServed,
+    "requested model": NotServed,
+    "timeout expired": QueueTimeout,
+    "queue size": TritonError,
+}
 _TRIES = 5
 
 
@@ -48,6 +57,11 @@ class IndexEntry:
     @property
     def loading(self) -> bool:
         return self.state == "LOADING"
+
+    @property
+    def unloaded(self) -> bool:
+        """By a call, or along with a member."""
+        return self.reason == "unloaded"
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,12 @@ class Statistics:
         )
 
 
+class Look(NamedTuple):
+    entries: list[IndexEntry]
+    statistics: list[Statistics]
+    """Of every ready version, read just after the index."""
+
+
 class TritonServer:
     def __init__(self, settings: ConnectionSettings) -> None:
         self.address = settings.triton
@@ -86,6 +106,8 @@ class TritonServer:
         self._headers = read_headers(settings)
         self._channel = open_channel(settings)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._parsed: Mapping[bytes, Statistics] = {}
+        """By message, from the last reply about all models. It is only ever replaced, so threads need no lock."""
         self.sent = SentLog()
 
     def __enter__(self) -> TritonServer:
@@ -104,48 +126,36 @@ class TritonServer:
     def is_ready(self) -> bool:
         return bool(self._call("ServerReady", service_pb2.ServerReadyRequest()).ready)
 
-    def index(self) -> list[IndexEntry]:
+    def look(self) -> Look:
         """Triton's index lists only folders. Its statistics add the models that it serves without one."""
         reply = self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest())
         listed = [IndexEntry(model.name, model.version, model.state, model.reason) for model in reply.models]
-        names = {entry.name for entry in listed}
-        return listed + [IndexEntry(*key, "READY", "", hidden=True) for key in self.ready() if key[0] not in names]
+        names, statistics = {entry.name for entry in listed}, self.statistics()
+        hidden = (each for each in statistics if each.name not in names)
+        return Look(listed + [IndexEntry(each.name, each.version, "READY", "", True) for each in hidden], statistics)
+
+    def index(self) -> list[IndexEntry]:
+        return self.look().entries
 
     def ready(self) -> list[tuple[str, str]]:
         """The name and version of all that is served."""
-        for _ in range(_TRIES - 1):
-            try:
-                return self._counted()
-            except TritonUnreachable:
-                raise
-            except TritonError:  # A model went away during the call.
-                continue
-        return self._counted()
+        return [(each.name, each.version) for each in self.statistics()]
 
     def config(self, name: str, version: str = "", timeout: float | None = None) -> ModelConfig:
         """The config as served, after auto-completion."""
         return self._call("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version), timeout).config
 
     def statistics(self, name: str = "", version: str = "") -> list[Statistics]:
-        """Of one version, one model or, with no name, every ready model."""
-        reply = self._call("ModelStatistics", service_pb2.ModelStatisticsRequest(name=name, version=version))
-        return [
-            Statistics(
-                name=model.name,
-                version=model.version,
-                rows=model.inference_count,
-                executions_by_size={batch.batch_size: batch.compute_infer.count for batch in model.batch_stats},
-                seconds_by_size={
-                    batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) / 1e9
-                    for batch in model.batch_stats
-                },
-                cache_hits=model.inference_stats.cache_hit.count,
-                requests=model.inference_stats.success.count + model.inference_stats.fail.count,
-                request_seconds=model.inference_stats.success.ns / 1e9,
-                failures=model.inference_stats.fail.count,
-            )
-            for model in reply.model_stats
-        ]
+        """Of one version, one model or, with no name, every ready model. Then an idle one keeps its object."""
+        request = service_pb2.ModelStatisticsRequest(name=name, version=version)
+        if name:
+            return list(map(_parse_statistics, self._call("ModelStatistics", request).model_stats))
+        known, parsed = self._parsed, {}
+        for model in self._call_about_all("ModelStatistics", request).model_stats:
+            message = model.SerializeToString()
+            parsed[message] = known.get(message) or _parse_statistics(model)
+        self._parsed = parsed
+        return list(parsed.values())
 
     def load(self, name: str, config: ModelConfig | None = None, files: Mapping[str, bytes] | None = None) -> None:
         """`config` replaces the one on disk. `files` maps paths such as `1/model.onnx` to their bytes."""
@@ -168,9 +178,7 @@ class TritonServer:
         """
         try:
             self.unload(f"triton-validator-{uuid.uuid4().hex}")
-        except TritonError as error:
-            if "is not allowed if polling" not in error.detail:
-                raise
+        except NotExplicit:
             return False
         return True
 
@@ -191,12 +199,14 @@ class TritonServer:
         with self.sent.sending(requests), self._explained(timeout):
             for reply in self._stub.ModelStreamInfer(iter(requests), timeout=timeout, metadata=self._headers):
                 if reply.error_message:
-                    raise TritonError(reply.error_message)
+                    raise self._explain("UNKNOWN", reply.error_message, timeout)
                 yield reply.infer_response
 
-    def _counted(self) -> list[tuple[str, str]]:
-        reply = self._call("ModelStatistics", service_pb2.ModelStatisticsRequest())
-        return [(model.name, model.version) for model in reply.model_stats]
+    def _call_about_all(self, method: str, request: Any) -> Any:
+        for _ in range(_TRIES - 1):
+            with suppress(NotServed):  # A model went away during the call.
+                return self._call(method, request)
+        return self._call(method, request)
 
     def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         timeout = timeout or self._settings.timeout
@@ -217,21 +227,19 @@ class TritonServer:
     def _explain(self, code: str, detail: str, timeout: float) -> TritonError:
         if code == "DEADLINE_EXCEEDED":
             advice = "It is overloaded, frozen or behind a firewall; if it is only slow, raise `timeout`"
-            return TritonUnreachable(
-                f"Triton at {self.address} did not answer in {timeout:g} s. {advice}", code, detail
-            )
+            return TritonTimeout(f"Triton at {self.address} did not answer in {timeout:g} s. {advice}", code, detail)
         if "protocol is restricted" in detail:
-            return TritonError(f"Triton at {self.address}: {detail}. Give its value under `headers`", code, detail)
-        if code in ("UNAVAILABLE", "CANCELLED") and not any(refusal in detail for refusal in _REFUSALS):
-            return TritonUnreachable(
-                f"cannot reach Triton at {self.address}: {self._likely_cause(detail)}", code, detail
-            )
-        return TritonError(detail, code)
+            return Restricted(f"Triton at {self.address}: {detail}. Give its value under `headers`", code, detail)
+        refusal = next((kind for words, kind in _REFUSALS.items() if words in detail), None)
+        if refusal or code not in ("UNAVAILABLE", "CANCELLED"):
+            return (refusal or TritonError)(detail, code)
+        if "refused" in detail.lower():
+            advice = "nothing listens there. Start Triton, wait for it to load its models, or correct --triton"
+            return NoListener(f"cannot reach Triton at {self.address}: {advice}", code, detail)
+        return TritonUnreachable(f"cannot reach Triton at {self.address}: {self._likely_cause(detail)}", code, detail)
 
     def _likely_cause(self, detail: str) -> str:
         text = detail.lower()
-        if "refused" in text:
-            return "nothing listens there. Start Triton, wait for it to load its models, or correct --triton"
         if "dns" in text or "resolv" in text:
             return "the host name does not resolve. Correct --triton"
         if "server not ready" in text or "exiting" in text:
@@ -241,3 +249,21 @@ class TritonServer:
                 f"it may be restarting, not use TLS, or want other certificates; check the `tls_*` settings ({detail})"
             )
         return f"it may be restarting, want TLS (`tls: true`), or this is its HTTP port, not gRPC (8001) ({detail})"
+
+
+def _parse_statistics(model: Any) -> Statistics:
+    requests, batches = model.inference_stats, model.batch_stats
+    return Statistics(
+        name=model.name,
+        version=model.version,
+        rows=model.inference_count,
+        executions_by_size={batch.batch_size: batch.compute_infer.count for batch in batches},
+        seconds_by_size={
+            batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) / 1e9
+            for batch in batches
+        },
+        cache_hits=requests.cache_hit.count,
+        requests=requests.success.count + requests.fail.count,
+        request_seconds=requests.success.ns / 1e9,
+        failures=requests.fail.count,
+    )
