@@ -96,12 +96,13 @@ def gate(size: Size) -> list[Row]:
     what = f"{_CALLERS} callers of `/gate`, {size.models:,} models"
     traffic = (
         f"{_listed(rates)}; with no callers {quiet_rates.total():.0f}. They get {answered / _WATCH_SECONDS:.0f} "
-        f"answers a second, and a single caller waits {1000 * answer:.0f} ms{note}"
+        f"answers a second, and a single caller in a loop waits {1000 * answer:.0f} ms{note}"
     )
+    added = rates.total() - quiet_rates.total()
     delay = f"{_shown(busy, size)}, against {_shown(quiet, size)}"
     is_safe = not any(early) if early and passes else None
     return [
-        Row(f"{what}: gRPC calls a second", "under 20", f"{rates.total():.0f}", rates.total() < 20, traffic),
+        Row(f"{what}: more gRPC calls a second", "under 20", f"{added:.0f}", added < 20, traffic),
         Row(f"{what}: a cap takes", "at most 1 s longer than with none", delay, busy <= quiet + 1 < math.inf),
         Row(f"{what}: passes of an unchecked engine", "none", f"{sum(early)} of {len(early)}", is_safe),
     ]

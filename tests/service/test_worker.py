@@ -12,7 +12,7 @@ from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.service import model_check
 from validator.service.controller import QuarantineController
-from validator.service.http.gate import decide
+from validator.service.http.gate import Gate, Question
 from validator.service.stopping import Stop, Stopped
 from validator.service.worker import Worker
 from validator.settings import Settings
@@ -112,10 +112,11 @@ def test_the_gate_never_passes_on_a_verdict_older_than_the_engine(mounted, repos
     snapshot = last_snapshot(settings)
 
     def ask(*names):
-        decision = decide(snapshot, names, server, settings)
+        decision = gate.ask(Question(names), time.monotonic())
         return "passed" if decision.passed else "failed" if decision.decided else decision.reason
 
     with connect(triton) as server:
+        gate = Gate(lambda: snapshot, server, settings)
         assert ask() == ask("m") == "passed"
         assert "absent" in ask("m", "absent")
 

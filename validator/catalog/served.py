@@ -6,6 +6,7 @@ import difflib
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from validator.catalog.asked import may_be_asked_pipeline, why_unasked
 from validator.catalog.folder import find_folder
@@ -18,11 +19,19 @@ from validator.results import ModelResult, Verdict
 from validator.settings import Settings
 from validator.settings.names import unknown_model_warnings
 from validator.system.text import printable
-from validator.triton.server import IndexEntry, TritonServer
+from validator.triton.server import IndexEntry, Statistics
 
 log = logging.getLogger(__name__)
 
 _SPLIT_HIDES = "its own plan is not served: the split answers with its copy of version {}"
+
+
+class Source(Protocol):
+    """A Triton, or what has been read from one."""
+
+    def index(self) -> list[IndexEntry]: ...
+    def config(self, name: str, version: str) -> ModelConfig: ...
+    def statistics(self, name: str) -> list[Statistics]: ...
 
 
 @dataclass(frozen=True)
@@ -51,11 +60,11 @@ class Inventory:
     """Models that concern us but cannot or need not be probed."""
 
 
-def served_model(server: TritonServer, name: str, version: str) -> ServedModel:
+def served_model(server: Source, name: str, version: str) -> ServedModel:
     return _with_members(server, ServedModel(name, version, server.config(name, version)))
 
 
-def _with_members(server: TritonServer, model: ServedModel) -> ServedModel:
+def _with_members(server: Source, model: ServedModel) -> ServedModel:
     members: list[ServedModel] = []
     for step in model.config.ensemble_scheduling.step:
         name, version = step.model_name, step.model_version
@@ -66,7 +75,7 @@ def _with_members(server: TritonServer, model: ServedModel) -> ServedModel:
     return replace(model, members=tuple(members))
 
 
-def discover(server: TritonServer, settings: Settings, index: Sequence[IndexEntry] | None = None) -> Inventory:
+def discover(server: Source, settings: Settings, index: Sequence[IndexEntry] | None = None) -> Inventory:
     index = [entry for entry in (server.index() if index is None else index) if not is_ours(entry.name)]
     names = {entry.name for entry in index}
     ready = {entry.name for entry in index if entry.ready}
@@ -86,7 +95,7 @@ def discover(server: TritonServer, settings: Settings, index: Sequence[IndexEntr
     )
 
 
-def _ready(server: TritonServer, settings: Settings, entry: IndexEntry) -> ServedModel | ModelResult | None:
+def _ready(server: Source, settings: Settings, entry: IndexEntry) -> ServedModel | ModelResult | None:
     excluded = ModelResult(entry.name, entry.version, Verdict.SKIPPED, "excluded by the settings")
     try:
         config = server.config(entry.name, entry.version)

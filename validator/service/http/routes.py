@@ -2,25 +2,27 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import parse_qsl
 
 from prometheus_client import generate_latest
 
 from validator.results import Report
-from validator.results.codec import report_json, result_json
+from validator.results.codec import report_json
 from validator.service.http.faults import FaultLabeller
-from validator.service.http.gate import Decision, decide, why_not_proven
+from validator.service.http.gate import Decision, Gate, Question, why_not_proven
 from validator.service.http.metrics import registry_for
 from validator.service.http.readiness import RestartWatch
 from validator.service.snapshot import Snapshot
 from validator.settings import Settings
 from validator.triton.server import TritonServer
 
+_JSON_TYPE = "application/json"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -37,6 +39,7 @@ class Progress(Protocol):
 class Request:
     query: str = ""
     body: bytes = b""
+    arrived_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,6 @@ def text(status: HTTPStatus, message: str) -> Response:
     return Response(status, f"{message}\n".encode(errors="replace"))
 
 
-def _json(status: HTTPStatus, document: Mapping[str, Any]) -> Response:
-    return Response(status, json.dumps(document).encode() + b"\n", "application/json")
-
-
 def _runbook(_: Request) -> Response:
     page = files("validator.service.http") / "runbook.html"
     return Response(HTTPStatus.OK, page.read_bytes(), "text/html; charset=utf-8")
@@ -65,7 +64,8 @@ def _runbook(_: Request) -> Response:
 class Routes:
     def __init__(self, worker: Progress, server: TritonServer, settings: Settings) -> None:
         """`server` is a connection of the routes' own, with a short deadline."""
-        self._worker, self._server, self._settings = worker, server, settings
+        self._worker, self._settings = worker, settings
+        self._decisions = Gate(lambda: worker.snapshot, server, settings)
         self._registry = registry_for(lambda: worker.snapshot, FaultLabeller(settings))
         self._restarts, self._has_been_proven = RestartWatch(server), False
         self.by_path: Mapping[str, Mapping[str, Route]] = {
@@ -112,16 +112,16 @@ class Routes:
             fields |= {"stale": view.stale, "contained": snapshot.is_contained(view)}
         document["waiting"] = [{"name": name, "version": version} for name, version in snapshot.waiting]
         document["quarantines"] = [asdict(status) for status in snapshot.quarantines.values()]
-        return _json(HTTPStatus.OK, document)
+        return Response(HTTPStatus.OK, json.dumps(document).encode() + b"\n", _JSON_TYPE)
 
     def _gate(self, request: Request) -> Response:
         """Argo Rollouts takes any status but 2xx for an error of its own, so the body carries the answer."""
-        return _json(HTTPStatus.OK, _decision_json(self._decide(request)))
+        return Response(HTTPStatus.OK, self._decide(request).body, _JSON_TYPE)
 
     def _strict_gate(self, request: Request) -> Response:
         """Flagger reads only the status."""
         decision = self._decide(request)
-        return _json(HTTPStatus.OK if decision.passed else HTTPStatus.PRECONDITION_FAILED, _decision_json(decision))
+        return Response(HTTPStatus.OK if decision.passed else HTTPStatus.PRECONDITION_FAILED, decision.body, _JSON_TYPE)
 
     def _decide(self, request: Request) -> Decision:
         try:
@@ -129,13 +129,8 @@ class Routes:
             required = _requires_reference(asked)
         except ValueError as error:
             return Decision(False, True, str(error))
-        names = [value for key, value in asked if key == "model" and value]
-        return decide(self._worker.snapshot, names, self._server, self._settings, required)
-
-
-def _decision_json(decision: Decision) -> dict[str, Any]:
-    models = [result_json(result) for result in decision.models]
-    return {"passed": decision.passed, "decided": decision.decided, "reason": decision.reason, "models": models}
+        names = tuple(value for key, value in asked if key == "model" and value)
+        return self._decisions.ask(Question(names, required), request.arrived_at)
 
 
 def _asked_in_query(query: str) -> list[tuple[str, str]]:
