@@ -32,7 +32,8 @@ from validator.runners.pipeline import PipelineRunner
 from validator.runners.pipeline_coverage import with_coverage
 from validator.runners.pipeline_reference import beside_pipeline
 from validator.runners.references import open_reference
-from validator.runners.triton import TritonRunner, as_inference_errors
+from validator.runners.stage import as_inference_errors
+from validator.runners.triton import TritonRunner
 from validator.settings import Settings
 from validator.system.memory import request_byte_limit
 from validator.tensors import VARIABLE

@@ -70,6 +70,7 @@ class Clients:
         self._own_rows = self._own_failures = self._most_rows = self._last_joinable = 0
         self._began, self._own_seconds, self._under_way = now, 0.0, 0.0
         self._pace: dict[Hashable, tuple[int, float]] = {}
+        self.is_used = first.rows > 0
         self.largest_batch = 0
         """The most rows of theirs in one execution; 0 until they have been seen."""
         self._harmed_before = now - memory.harmed_at < _BACK_OFF_SECONDS

@@ -14,7 +14,8 @@ from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
-from validator.runners.triton import LONGEST_LAG_SECONDS, MOST_TOGETHER, USUAL_LAG_SECONDS, as_inference_errors
+from validator.runners.stage import Stage, as_inference_errors
+from validator.runners.triton import LONGEST_LAG_SECONDS, MOST_TOGETHER, USUAL_LAG_SECONDS
 from validator.runners.wire import decode, digest, encode, salted
 from validator.samples.strings import left_out
 from validator.tensors import VARIABLE, Tensors
@@ -23,18 +24,16 @@ from validator.triton.server import Statistics, TritonServer
 _TRIES_TO_RUN_ALONE = 32
 
 
-class _Stage:
+class _Stage(Stage):
     """A part of a pipeline, or the whole, that queues or caches requests."""
 
     def __init__(self, server: TritonServer, model: ServedModel, memory: ClientMemory) -> None:
-        self._server, self.model, self.policy = server, model, queue_policy(model.config)
+        super().__init__(server, model.key)
+        self.model, self.policy = model, queue_policy(model.config)
         self.is_used = (first := self.read()).rows > 0
         self.clients = Clients(self.policy, memory, first, time.monotonic())
         self.first_ran: dict[bytes, AsSent] = {}
         """By request. A response cache repeats the first answer, whatever that was merged with."""
-
-    def read(self) -> Statistics:
-        return self._server.statistics(*self.model.key)[0]
 
     def admit(self, shape: object, size: int) -> Statistics:
         self.clients.observe(before := self.read(), time.monotonic())
@@ -80,7 +79,7 @@ class PipelineRunner:
         self._server, self.model, self._memories = server, model, memories
         self._stages: dict[tuple[str, str], _Stage] = {}
         self._lock = threading.Lock()
-        self._requests_seen, self._reloaded = 0, False
+        self._whole = Stage(server, model.key)
         policies = [policy for member in model.members if (policy := queue_policy(member.config)).merges]
         self.holds_requests = any(policy.delay for policy in policies)
         rooms = (max(1, min(policy.size or MOST_TOGETHER, MOST_TOGETHER) - 1) for policy in policies)
@@ -127,12 +126,9 @@ class PipelineRunner:
         return False
 
     def was_reloaded(self) -> bool:
-        """Triton reloads an ensemble with each of its members."""
-        with suppress(InferenceError), as_inference_errors():
-            requests = self._server.statistics(*self.model.key)[0].requests
-            self._reloaded |= requests < self._requests_seen
-            self._requests_seen = requests
-        return self._reloaded
+        """Triton reloads an ensemble with each of its members, whose counters may show what its own do not."""
+        members = filter(None, (self._stages.get(member.key) for member in self.model.members))
+        return self._whole.was_reloaded() or any(stage.was_reset for stage in members)
 
     def _calls(self, model: ServedModel) -> Counter[_Stage]:
         """How often one request passes each stage, from the outside in."""

@@ -18,7 +18,8 @@ from validator.runners.base import AsSent, Reply
 from validator.runners.clients import ClientMemory
 from validator.runners.onnx_source import Roundable
 from validator.runners.pipeline import PipelineRunner
-from validator.runners.triton import TritonRunner, as_inference_errors
+from validator.runners.stage import as_inference_errors
+from validator.runners.triton import TritonRunner
 from validator.runners.wire import can_be_salted, decode, digest, encode, salted
 from validator.tensors import VARIABLE, Signature, Tensors, TensorSpec, is_float
 from validator.triton.server import TritonServer

@@ -13,12 +13,9 @@ import numpy as np
 from validator.errors import (
     Crowded,
     InferenceError,
-    NotServed,
     QueueTimeout,
     TritonError,
     TritonTimeout,
-    TritonUnreachable,
-    Unloaded,
     Unsafe,
 )
 from validator.modelconfig import ModelConfig
@@ -26,6 +23,7 @@ from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import instance_count, signature_of
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
+from validator.runners.stage import Stage, as_inference_errors
 from validator.runners.wire import can_be_salted, decode, digest, encode, salted
 from validator.tensors import VARIABLE, Tensors, least_bytes
 from validator.triton.server import Statistics, TritonServer
@@ -66,7 +64,7 @@ class TritonRunner:
         self._sent: set[bytes] = set()
         """What the response cache now holds of ours. Beside clients, the statistics cannot show whose a hit was."""
         self._fences_held: list[bool] = []
-        self._rows_seen, self._reloaded = 0, False
+        self._stage = Stage(server, (config.name, version))
         self._instances, self.overlap_at_limit = instance_count(config), self._policy.merges
         self.holds_requests = self._policy.delay > 0
         # A bounded queue keeps a place for a client that we have not seen yet.
@@ -123,7 +121,7 @@ class TritonRunner:
         with suppress(InferenceError), as_inference_errors():
             clients = self._clients
             is_delicate = look_closely or policy.delay or policy.timeout or policy.low_priority
-            if policy.merges and self._rows_seen and (policy.size or (is_delicate and not clients.largest_batch)):
+            if policy.merges and clients.is_used and (policy.size or (is_delicate and not clients.largest_batch)):
                 time.sleep(WATCH_SECONDS + min(policy.delay, 1))
                 self._observe()
             return policy.merges and clients.largest_batch > 0
@@ -133,14 +131,14 @@ class TritonRunner:
         """Whether the model's counters were reset since the first probe."""
         with suppress(InferenceError), as_inference_errors():
             self._observe()
-        return self._reloaded
+        return self._stage.was_reset
 
     @cached_property
     def _clients(self) -> Clients:
-        return Clients(self._policy, self._memory, self._statistics(), time.monotonic())
+        return Clients(self._policy, self._memory, self._stage.read(), time.monotonic())
 
     def _observe(self) -> Statistics:
-        clients, counted = self._clients, self._statistics()
+        clients, counted = self._clients, self._stage.read()
         clients.observe(counted, time.monotonic())
         return counted
 
@@ -211,7 +209,7 @@ class TritonRunner:
         # A client's execution of our size could pass for ours, unless a fence is known to have run after it.
         may_mislead = joinable and not +fences and self._clients.largest_batch
         while True:
-            window = Window(before, self._statistics())
+            window = Window(before, self._stage.read())
             ran_at = {ran for ran in window.executions - fences if ran >= size}
             is_counted = ran_at and not fences - window.executions
             if may_mislead and ran_at == {size}:
@@ -225,7 +223,7 @@ class TritonRunner:
     def _await_rows(self, before: Statistics, rows: int) -> Window:
         answered = time.monotonic()
         while True:
-            window = Window(before, self._statistics())
+            window = Window(before, self._stage.read())
             if sum(window.executions.elements()) >= rows or time.monotonic() - answered > _patience(window):
                 return window
             time.sleep(0.001)
@@ -339,26 +337,7 @@ class TritonRunner:
     def _request(self, inputs: Tensors, label: str = "") -> Any:
         return encode(self._name, self._version, salted(inputs) if self._caches else inputs, label)
 
-    def _statistics(self) -> Statistics:
-        statistics = self._server.statistics(self._name, self._version)[0]
-        self._reloaded |= statistics.rows < self._rows_seen
-        self._rows_seen = statistics.rows
-        return statistics
-
 
 def _patience(window: Window) -> float:
     """A cache hit is never counted as an execution, but the hit may as well be a client's."""
     return 5 * USUAL_LAG_SECONDS if window.cache_hits > 0 else LONGEST_LAG_SECONDS
-
-
-@contextmanager
-def as_inference_errors() -> Iterator[None]:
-    """A refusal concerns one model. Only a Triton that does not answer concerns them all."""
-    try:
-        yield
-    except TritonUnreachable:
-        raise
-    except NotServed as error:
-        raise Unloaded(str(error)) from None
-    except TritonError as error:
-        raise InferenceError(str(error)) from None

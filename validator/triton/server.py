@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import grpc
@@ -78,19 +79,34 @@ class Statistics:
     request_seconds: float
     failures: int
     """Timeouts and a backend's errors. A request that meets a full queue is counted nowhere."""
+    infer_ns_by_size: Mapping[int, int] = field(default_factory=dict, compare=False)
+    """Only for the sizes that did not run while Triton wrote its reply, so each belongs to its count."""
 
     @property
     def compute_seconds(self) -> float:
         return sum(self.seconds_by_size.values())
 
     def is_reset_since(self, before: Statistics) -> bool:
-        """Heavy traffic may soon pass the old total, but hardly the old count of every size that a check sent."""
+        """`before` must have come back before these were asked for.
+
+        Triton reads its counters one by one while they change, so each is compared only with its own earlier value.
+        """
+        if self is before:
+            return False
+        counts, times = self.executions_by_size, self.infer_ns_by_size
         return (
-            self.rows < before.rows
-            or self.requests < before.requests
-            or any(self.executions_by_size.get(size, 0) < count for size, count in before.executions_by_size.items())
-            or self.compute_seconds < before.compute_seconds
+            any(map(operator.lt, self._totals(), before._totals()))
+            or any(counts.get(size, 0) < count for size, count in before.executions_by_size.items())
+            or any(self.seconds_by_size.get(size, 0) < seconds for size, seconds in before.seconds_by_size.items())
+            # As many executions as before, but not the same ones.
+            or any(
+                counts[size] == before.executions_by_size[size] and times[size] != before.infer_ns_by_size[size]
+                for size in times.keys() & before.infer_ns_by_size.keys()
+            )
         )
+
+    def _totals(self) -> tuple[float, ...]:
+        return self.rows, self.requests - self.failures, self.failures, self.cache_hits, self.request_seconds
 
 
 class Look(NamedTuple):
@@ -258,12 +274,19 @@ def _parse_statistics(model: Any) -> Statistics:
         version=model.version,
         rows=model.inference_count,
         executions_by_size={batch.batch_size: batch.compute_infer.count for batch in batches},
+        # TensorRT's backend times the phases by two clocks, so one may be negative, and has then wrapped around.
         seconds_by_size={
-            batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) / 1e9
+            batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) % 2**64 / 1e9
             for batch in batches
         },
         cache_hits=requests.cache_hit.count,
         requests=requests.success.count + requests.fail.count,
         request_seconds=requests.success.ns / 1e9,
         failures=requests.fail.count,
+        # The three counts are one counter, which Triton reads before and after this duration.
+        infer_ns_by_size={
+            batch.batch_size: batch.compute_infer.ns
+            for batch in batches
+            if batch.compute_input.count == batch.compute_output.count
+        },
     )
