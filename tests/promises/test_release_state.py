@@ -102,6 +102,11 @@ def online(repository, tmp_path, start_triton):
 def assert_same_status(left, but=None):
     listing, expected = status(left.state), left.said("status.json")
     listing["released"] = [each for each in listing["released"] if each["model"] != but]
+    # The release stored the sizes of a second fault, and did not print them.
+    for finding in json.loads((FIXTURE / "state/state.json").read_bytes())["findings"]:
+        for entry in expected["findings"]:
+            if finding["beneath"] and entry["model"] == finding["key"]["model"]:
+                entry["sizes_wrong"] = sorted({*entry["sizes_wrong"], *finding["beneath"]["sizes_wrong"]})
     assert cut_to(listing, expected) == expected
 
 

@@ -50,7 +50,7 @@ class SteppedSidecar(QuarantineController):
 
     def look(self):
         again = self.sync_changed(self.server.index())
-        self.loads.look(self.server.index())
+        self._follow_loads()
         return again
 
     def observe(self, name, results):
@@ -62,7 +62,7 @@ class SteppedSidecar(QuarantineController):
 
     def check(self, name="m"):
         """A real check of every served version. Returns what is then published of the newest."""
-        self.loads.look(self.server.index())
+        self._follow_loads()
         histories = defaultdict(History)
         self.take(Turn(name, routine=False), histories)
         self.loads.recount()
@@ -73,6 +73,11 @@ class SteppedSidecar(QuarantineController):
         parts = self.settings, self.server, self, self.loads, RaisingErrorLog()
         check = ModelCheck(*parts, histories, turn, lambda _: None, nullcontext())
         return check.conclude(check.probe(), {}, lambda: None)
+
+    def _follow_loads(self):
+        index, statistics = self.server.look()
+        self.loads.count(statistics)
+        self.loads.look(index)
 
     def _probe(self, model, name):
         return check_model(self.server, self.settings, model, as_name=name)

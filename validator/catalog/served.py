@@ -128,7 +128,7 @@ def _ready(server: Source, settings: Settings, entry: IndexEntry) -> ServedModel
 
 
 def _has_failed(entry: IndexEntry) -> bool:
-    return entry.reason not in ("", "unloaded") and not entry.loading
+    return bool(entry.reason) and not (entry.unloaded or entry.loading)
 
 
 def _not_ready(settings: Settings, entry: IndexEntry) -> ModelResult | None:

@@ -12,7 +12,7 @@ from validator.buckets.files import refresh
 from validator.errors import BucketOutage, TritonError
 from validator.modelconfig import ModelConfig
 from validator.settings import Settings
-from validator.triton.server import IndexEntry, TritonServer
+from validator.triton.server import IndexEntry, Look, TritonServer
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,13 @@ class BucketTriton(TritonServer):
         self._ready: Ready = set()
         self._due = self._left_alone_until = 0.0
 
-    def index(self) -> list[IndexEntry]:
+    def look(self) -> Look:
         """What is ready is current. A load that has only begun, or has failed, shows late."""
-        self._ready, now = set(self.ready()), time.monotonic()
+        statistics, now = self.statistics(), time.monotonic()
+        self._ready = {(each.name, each.version) for each in statistics}
         if now >= self._left_alone_until and (now >= self._due or self._ready != self._ready_then):
             self._ask()
-        return brought_up_to_date(self._index, self._ready_then, self._ready)
+        return Look(brought_up_to_date(self._index, self._ready_then, self._ready), statistics)
 
     def is_loading_now(self) -> bool:
         self._due = 0.0
@@ -50,7 +51,7 @@ class BucketTriton(TritonServer):
     def _ask(self) -> None:
         try:
             refresh(self._repositories, self._cache_size)  # If we have lost the bucket, Triton probably has too.
-            self._index, self._ready_then = super().index(), self._ready
+            self._index, self._ready_then = super().look().entries, self._ready
         except BucketOutage:
             return
         except TritonError as error:

@@ -131,6 +131,7 @@ class QuarantineController:
             with self._guarded(name), suppress(StateBusy):
                 if self._fingerprint(name, repositories) != item.fingerprint or self._clock() >= item.due:
                     self._sync(name, wait=0)
+                    self._loads.recount()
                     repositories = self._repositories()
             again.update([name] * (item.standing != before))
             if not (name in self.stored or item.record or item.checked):

@@ -11,7 +11,7 @@ from validator.quarantine.rules.evidence import record_for
 from validator.service.controller import QuarantineController
 from validator.service.errors import ErrorLog
 from validator.service.snapshot import ModelView
-from validator.triton.server import IndexEntry
+from validator.triton.server import IndexEntry, Statistics
 
 _TASK = "count clients' rows"
 
@@ -29,13 +29,19 @@ class Exposure:
             with suppress(TritonError), self._errors.shield(_TASK):
                 self._recorder.save_probed()
 
-    def look(self, index: Sequence[IndexEntry], engines: Collection[str]) -> None:
+    def look(
+        self,
+        index: Sequence[IndexEntry],
+        engines: Collection[str],
+        statistics: Sequence[Statistics] | None = None,
+        asked_at: float = 0.0,
+    ) -> None:
         by_hand = (each for each in self._controller.stored.values() if each.held and each.desired.by_hand)
         held = {record.model: record.desired.wanted.limit for record in by_hand}
         with self._errors.shield(_TASK):
             followed = {*engines, *held, *self._controller.known_faults()}
             self._recorder.follow(followed)
-            self._recorder.read_all()
+            self._recorder.read_all(statistics, asked_at)
             for name, limit in held.items():
                 self._recorder.distrust(name, limit)
             for name in filter(self._controller.is_quarantined, followed):

@@ -111,12 +111,11 @@ class LoadTracker:
         """As counted, but that a split model has its engine's."""
 
     def look(self, whole: Sequence[IndexEntry], leave_out: Callable[[str], bool] = lambda _: False) -> set[str]:
-        """Catch up with Triton. Returns the names, of any backend, that were loaded, reloaded or unloaded."""
+        """After a `count` of all models. Returns the names, of any backend, that were loaded, reloaded or unloaded."""
         index = [entry for entry in whole if not leave_out(entry.name)]
         entries: dict[str, set[IndexEntry]] = {name: set() for name in self._settings.model or self._settings.models}
         for entry in index:
             entries.setdefault(own_name(entry.name), set()).add(entry)
-        self.recount()
         ready = {(entry.name, entry.version) for entry in index if entry.ready}
         self._counted = {key: counters for key, counters in self._counted.items() if key in ready}
         self.counters = {key: counters for key, counters in self.counters.items() if key in ready}
@@ -133,10 +132,13 @@ class LoadTracker:
         return changed
 
     def recount(self, name: str = "") -> None:
-        statistics = []
         with unless_refused():  # A model went away during the call. The next look settles it.
             names = {name, *(engine.model.config.name for engine in self.engines.get(name, ()))}
-            statistics = [counters for each in names for counters in self._server.statistics(each)]
+            self.count([counters for each in names for counters in self._server.statistics(each)])
+
+    def count(self, statistics: Sequence[Statistics]) -> None:
+        """They must be later than any before."""
+        statistics = [each for each in statistics if each is not self._counted.get((each.name, each.version))]
         for counters in statistics:
             key = counters.name, counters.version
             if key in self._counted and counters.is_reset_since(self._counted[key]):

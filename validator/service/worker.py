@@ -11,7 +11,7 @@ from functools import partial
 from validator.catalog.loading import Loader
 from validator.catalog.served import warn_of_unknown_models
 from validator.catalog.shadows import shadows_of
-from validator.errors import TritonError, TritonUnreachable
+from validator.errors import NoListener, TritonError, TritonTimeout, TritonUnreachable
 from validator.history.recorder import Recorder
 from validator.quarantine.archive import HistoryFiles
 from validator.quarantine.state.record import Measure, Quarantine
@@ -29,7 +29,7 @@ from validator.service.snapshot import Snapshot
 from validator.service.stopping import Stop
 from validator.service.verdicts import VerdictTable
 from validator.settings import Settings
-from validator.triton.server import IndexEntry, TritonServer
+from validator.triton.server import IndexEntry, Statistics, TritonServer
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class Worker:
     def _look(self, may_load: bool = False) -> None:
         self._next_look = time.monotonic() + _LOOK_SECONDS
         try:
-            self._index = self._server.index()
+            asked_at, statistics = time.monotonic(), self._read_triton()
             if self._triton_error:
                 self._versions = software_versions(self._server.version())
                 log.info("Triton %s answers at %s", self._versions["triton"], self._server.address)
@@ -124,7 +124,7 @@ class Worker:
             self._lose_triton(error)
             return
         # Before a quarantine is mended, since that reload resets the statistics.
-        self._exposure.look(self._index, self._loads.engines)
+        self._exposure.look(self._index, self._loads.engines, statistics, asked_at)
         again = self._tend_quarantines()
         if may_load and self._loader:
             self._load(self._loader)
@@ -142,6 +142,11 @@ class Worker:
             self._queue.hurry(name, now)
         self._publish()
 
+    def _read_triton(self) -> list[Statistics]:
+        self._index, statistics = self._server.look()
+        self._loads.count(statistics)
+        return statistics
+
     def _tend_quarantines(self) -> set[str]:
         with self._errors.shield("keep the quarantines in effect"):
             return self.controller.sync_changed(self._index)
@@ -152,7 +157,7 @@ class Worker:
         at_most = 0 if self._queue.has_fresh_changes() else 1
         with self._errors.shield("load models"):
             self._verdicts.failed_loads = loader.load_new(self._index, self.controller.holds_back, at_most)
-        self._index = self._server.index()
+        self._read_triton()
 
     def _start(self, turn: Turn) -> None:
         parts = self._settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
@@ -198,11 +203,11 @@ class Worker:
         # Each new cause once. gRPC's own words, in brackets, vary from try to try.
         if str(error).partition("(")[0] != (self._triton_error or "").partition("(")[0]:
             log.warning("%s. Trying again until it answers", error)
-        if error.code != "DEADLINE_EXCEEDED":
+        if not isinstance(error, TritonTimeout):
             self._outages += 1
             self._loads.doubt_all()
             self.controller.lose_triton()
-        if "refused" in error.detail.lower():
+        if isinstance(error, NoListener):
             self._recorder.note_no_triton()
         self._triton_error, self._next_look = str(error), 0.0
         self._publish()

@@ -4,14 +4,12 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from validator.errors import TritonError, TritonUnreachable
+from validator.errors import NotServed, TritonError, TritonUnreachable
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.ensembles import members_of
 from validator.triton.server import IndexEntry, TritonServer
 
 log = logging.getLogger(__name__)
-
-_NOT_SERVED = ("NOT_FOUND", "UNAVAILABLE")
 
 
 class ServedConfigs:
@@ -60,11 +58,7 @@ def served_config(server: TritonServer, name: str, timeout: float | None = None)
     """None if it is not served."""
     try:
         return server.config(name, timeout=timeout)
-    except TritonUnreachable:
-        raise
-    except TritonError as error:
-        if error.code not in _NOT_SERVED or "restricted" in error.detail:
-            raise
+    except NotServed:
         return None
 
 

@@ -43,7 +43,7 @@ class TritonControl:
     def load_failure(self, name: str) -> str:
         """As `configs` last saw it."""
         entries = [entry for entry in self.configs.entries.get(name, ()) if entry.state == "UNAVAILABLE"]
-        return next((entry.reason for entry in entries if entry.reason not in ("", "unloaded")), "")
+        return next((entry.reason for entry in entries if entry.reason and not entry.unloaded), "")
 
     def load(self, name: str, config: ModelConfig | None = None, files: Mapping[str, bytes] | None = None) -> None:
         """Every load of a quarantine comes through here. If Triton refuses, what it served stays in service."""

@@ -6,12 +6,12 @@ A mere load does not, since a deployment reaches all replicas at once and would 
 import threading
 import time
 
-from validator.errors import TritonError, TritonUnreachable
+from validator.errors import TritonError, TritonTimeout, TritonUnreachable
 from validator.modelconfig import ModelConfig
 from validator.modelconfig.traits import uses_tensorrt
-from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.state.record import Measure
 from validator.service.snapshot import Snapshot
+from validator.triton.configs import served_config
 from validator.triton.server import TritonServer
 
 _SECONDS = 3.0
@@ -22,7 +22,7 @@ class RestartWatch:
     """Triton is asked at each request, since it can go and come back before the worker looks again."""
 
     def __init__(self, server: TritonServer) -> None:
-        self._triton, self._lock = TritonControl(server), threading.Lock()
+        self._server, self._lock = server, threading.Lock()
         self._outages = 0
         self._lost: set[str] = set()
         """Models whose quarantine has not been seen since Triton went away."""
@@ -35,13 +35,13 @@ class RestartWatch:
             self._lost &= overrides.keys()
             try:
                 for name in sorted(self._lost) or list(overrides)[:1]:
-                    served = self._triton.config(name, timeout=max(0.001, deadline - time.monotonic()))
+                    served = served_config(self._server, name, timeout=max(0.001, deadline - time.monotonic()))
                     if _holds(overrides[name], served):
                         self._lost.discard(name)
                     elif served and name in self._lost:
                         return f"Triton has lost the {overrides[name]} of {name}, and it is not back yet"
             except TritonError as error:
-                if isinstance(error, TritonUnreachable) and error.code != "DEADLINE_EXCEEDED":
+                if isinstance(error, TritonUnreachable) and not isinstance(error, TritonTimeout):
                     self._lost = set(overrides)
                 if self._lost:
                     return f"Triton comes back without the quarantine of {min(self._lost)}: {error}"
