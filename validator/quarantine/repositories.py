@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from validator.buckets.paths import shown, url_of
 from validator.catalog.engine_files import changed_after, engine_files
@@ -43,6 +44,12 @@ def key_for(settings: Settings, model: str, known: Key | None = None) -> Key:
     )
 
 
+class _Listed(NamedTuple):
+    folder: str
+    path: str
+    stamp: Stamp | None
+
+
 @dataclass(frozen=True)
 class EnsembleFile:
     folder: Path
@@ -68,20 +75,14 @@ class Repositories:
         return found[0] if found else None
 
     @cached_property
-    def stamps(self) -> dict[Path, Stamp | None]:
-        """Of every model's config, at the first call."""
-        paths = (config_path(folder, self._config_name) for folder in self._folders)
-        return {path: disk.stamp(path) for path in paths}
-
-    @cached_property
     def ensembles(self) -> dict[str, EnsembleFile]:
         """Every config that is one or may be, at the first call. Only those that have changed are read."""
-        found = map(_as_ensemble, self._folders, self.stamps, self.stamps.values())
+        found = (_as_ensemble(*each) for each in self._configs)
         return {file.folder.name: file for file in found if file and not is_ours(file.folder.name)}
 
     def commented(self) -> Iterator[Path]:
         """The configs that have our comment."""
-        for path in self.stamps:
+        for path in (Path(each.path) for each in self._configs):
             with suppress(ConfigError):
                 yield from [path] * has_our_comment(read_content(path))
 
@@ -139,8 +140,8 @@ class Repositories:
         return files
 
     @cached_property
-    def _folders(self) -> list[Path]:
-        return [folder for root in self._roots for folder in _folders_in(root)]
+    def _configs(self) -> list[_Listed]:
+        return [each for root in self._roots for each in _list_configs(root, self._config_name)]
 
     def _recorded(self, folder: Path) -> Edit | None:
         return self._edits.get(file_identity(str(config_path(folder, self._config_name)), str(folder.parent)))
@@ -151,9 +152,8 @@ class Repositories:
         real = Path(os.path.realpath(file.path))
         if not disk.repository_holding(real, self._roots):
             return f"{file.path} is a link that leaves the repository"
-        alike = (
-            path for path, stamp in self.stamps.items() if stamp == self.stamps.get(file.path) and path != file.path
-        )
+        stamp = disk.stamp(file.path)
+        alike = (Path(each.path) for each in self._configs if each.stamp == stamp and each.path != str(file.path))
         if sharers := [path for path in alike if Path(os.path.realpath(path)) == real]:
             return f"{file.path} is the same file as {sharers[0]}"
         if file.content is None and file.path.is_symlink():
@@ -165,13 +165,12 @@ class Repositories:
         return ""
 
 
-def _folders_in(root: Path) -> list[Path]:
-    try:
-        with os.scandir(root) as entries:
-            names = sorted(entry.name for entry in entries if _is_folder(entry))
-    except OSError:
-        return []
-    return [root / name for name in names]
+def _list_configs(root: Path, config_name: str | None) -> Iterator[_Listed]:
+    """As text, since paths would cost more than the calls."""
+    with suppress(OSError), os.scandir(root) as entries:
+        for folder in sorted(entry.path for entry in entries if _is_folder(entry)):
+            path = str(config_path(Path(folder), config_name)) if config_name else f"{folder}/config.pbtxt"
+            yield _Listed(folder, path, disk.stamp(path))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -181,17 +180,17 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 @lru_cache(maxsize=_MOST_CONFIGS)
-def _as_ensemble(folder: Path, path: Path, _stamp: Stamp | None) -> EnsembleFile | None:
+def _as_ensemble(folder: str, path: str, _stamp: Stamp | None) -> EnsembleFile | None:
     try:
-        content = read_content(path) or b""
+        content = read_content(Path(path)) or b""
     except ConfigError as error:
-        return EnsembleFile(folder, unreadable=str(error))
+        return EnsembleFile(Path(folder), unreadable=str(error))
     if b"ensemble_scheduling" not in content:
         return None
     try:
-        return EnsembleFile(folder, tuple(members_of(parse_plain(content))), has_our_comment(content))
+        return EnsembleFile(Path(folder), tuple(members_of(parse_plain(content))), has_our_comment(content))
     except ConfigError:
-        return EnsembleFile(folder, unparsed=content)
+        return EnsembleFile(Path(folder), unparsed=content)
 
 
 def _changed_at(path: Path) -> float:

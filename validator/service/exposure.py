@@ -38,8 +38,9 @@ class Exposure:
     ) -> None:
         by_hand = (each for each in self._controller.stored.values() if each.held and each.desired.by_hand)
         held = {record.model: record.desired.wanted.limit for record in by_hand}
+        records = self._controller.engines
         with self._errors.shield(_TASK):
-            followed = {*engines, *held, *self._controller.known_faults()}
+            followed = {*engines, *held, *filter(records.current, records.models)}
             self._recorder.follow(followed)
             self._recorder.read_all(statistics, asked_at)
             for name, limit in held.items():

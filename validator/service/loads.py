@@ -97,7 +97,7 @@ class LoadTracker:
         self._server, self._settings = server, settings
         self._buckets = BucketWatch(settings)
         self._loads = itertools.count()
-        self._entries: dict[str, set[IndexEntry]] = {}
+        self._index: set[IndexEntry] = set()
         self._reloaded: set[Key] = set()
         self._doubted: set[Key] = set()
         self._revisits: deque[str] = deque()
@@ -113,21 +113,20 @@ class LoadTracker:
     def look(self, whole: Sequence[IndexEntry], leave_out: Callable[[str], bool] = lambda _: False) -> set[str]:
         """After a `count` of all models. Returns the names, of any backend, that were loaded, reloaded or unloaded."""
         index = [entry for entry in whole if not leave_out(entry.name)]
-        entries: dict[str, set[IndexEntry]] = {name: set() for name in self._settings.model or self._settings.models}
-        for entry in index:
-            entries.setdefault(own_name(entry.name), set()).add(entry)
-        ready = {(entry.name, entry.version) for entry in index if entry.ready}
-        self._counted = {key: counters for key, counters in self._counted.items() if key in ready}
-        self.counters = {key: counters for key, counters in self.counters.items() if key in ready}
-        changed = {name for name in {*entries, *self._entries} if entries.get(name) != self._entries.get(name)}
+        changed = {own_name(entry.name) for entry in self._index.symmetric_difference(index)}
+        changed.update(() if self._has_looked else self._settings.model or self._settings.models)
         changed |= {name for name, _ in self._reloaded | self._doubted}
+        if changed:
+            ready = {(entry.name, entry.version) for entry in index if entry.ready}
+            self._counted = {key: counters for key, counters in self._counted.items() if key in ready}
+            self.counters = {key: counters for key, counters in self.counters.items() if key in ready}
         self._buckets.follow(at_once=bool(changed))
-        names = changed | self._next_revisits(sorted({entry.name for entry in index}))
+        names = changed | self._next_revisits(entry.name for entry in index)
         with unless_refused():  # The verdicts say why.
-            self.configs.reread(names - self.configs.follow(whole))
+            self.configs.reread(changed - self.configs.follow(whole))
         self._describe(names, [entry for entry in index if entry.name in names])
         self._follow_ensembles(names)
-        self._entries, self._reloaded, self._doubted = entries, set(), set()
+        self._index, self._reloaded, self._doubted = set(index), set(), set()
         self._has_looked = True
         return changed
 
@@ -153,11 +152,8 @@ class LoadTracker:
         self._doubted = {engine.key for engines in self.engines.values() for engine in engines}
 
     def is_current(self, engine: Engine) -> bool:
-        return (
-            engine.key not in self._reloaded
-            and engine.key not in self._doubted
-            and any(other.load == engine.load for other in self.engines.get(engine.model.name, ()))
-        )
+        key = engine.key
+        return key not in self._reloaded and key not in self._doubted and engine.load in self.serials(key[0])
 
     def identify(self, name: str) -> tuple[Engine, ...]:
         """A model's engines with their hashes, which take too long to find for every model at once."""
@@ -207,7 +203,7 @@ class LoadTracker:
 
     def _next_revisits(self, names: Iterable[str]) -> set[str]:
         if not self._revisits:
-            self._revisits.extend(names)
+            self._revisits.extend(sorted(set(names)))
         return {self._revisits.popleft() for _ in range(min(_REVISITS, len(self._revisits)))}
 
     def _describe(self, names: set[str], index: Sequence[IndexEntry]) -> None:

@@ -1,7 +1,7 @@
 """Which verdict is published for each model and version."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from validator.results import ModelResult
@@ -30,7 +30,7 @@ def standing_verdicts(
         return replace(own, max_batch_size=engine.model.config.max_batch_size)
 
     for result in controller.describe(name, checked):
-        served = loads.engine((name, result.version)) if result.verdict.faulty else None
+        served = loads.engine((name, result.version)) if result.is_pipeline and result.verdict.faulty else None
         yield with_blame(result, {each.name: own_verdict(each.key) for each in served.model.engines} if served else {})
 
 
@@ -60,23 +60,20 @@ class VerdictTable:
             for results in unserved.values()
             for result in results
         }
-        served = self.served(self._loads.engines, known)
-        views |= {view.key: replace(view, retrying=is_retrying(view.key[0])) for view in served}
-        return tuple(sorted(views.values(), key=lambda view: (view.key[0], int(view.key[1] or 0))))
+        for name in self._loads.engines:
+            views |= {view.key: view for view in self.served(name, known.get(name, ()), is_retrying(name))}
+        return tuple(views[key] for key in sorted(views, key=lambda key: (key[0], int(key[1] or 0))))
 
-    def served(self, names: Iterable[str], known: Mapping[str, Sequence[ModelResult]]) -> Iterator[ModelView]:
-        """Until its first check, an engine shows what was known of its version."""
-        for name in names:
-            engines = self._loads.engines.get(name, ())
-            checked = [result for engine in engines if (result := self.histories[engine.key].checked)]
-            standing = standing_verdicts(name, checked, self._loads, self._controller, self.histories)
-            shown = {result.version: result for result in (*known.get(name, ()), *standing)}
-            for engine in engines:
-                if result := shown.get(engine.model.version):
-                    history = self.histories[engine.key]
-                    stale = history.load != engine.load or not self._loads.is_current(engine)
-                    counters = self._loads.counters.get(engine.key)
-                    yield ModelView(result, engine, stale, counters=counters, tally=history.tally)
+    def served(self, name: str, known: Sequence[ModelResult] = (), retrying: bool = False) -> Iterator[ModelView]:
+        """Until its first check, an engine shows what was `known` of its version."""
+        engines = [(engine, self.histories[engine.key]) for engine in self._loads.engines.get(name, ())]
+        checked = [history.checked for _, history in engines if history.checked]
+        standing = standing_verdicts(name, checked, self._loads, self._controller, self.histories)
+        shown = {result.version: result for result in (*known, *standing)}
+        for engine, history in engines:
+            if result := shown.get(engine.model.version):
+                stale = history.load != engine.load or not self._loads.is_current(engine)
+                yield ModelView(result, engine, stale, retrying, self._loads.counters.get(engine.key), history.tally)
 
     def _tally(self, result: ModelResult) -> Tally:
         history = self.histories.get((result.name, result.version))

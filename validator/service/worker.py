@@ -190,7 +190,7 @@ class Worker:
 
     def _take_in(self, name: str) -> None:
         """The verdicts of a check, before anything is done about them. Only bad news cannot wait for that."""
-        views = list(self._verdicts.served([name], {}))
+        views = list(self._verdicts.served(name))
         self._exposure.after_check(name, views)
         if any(view.result.verdict is not Verdict.HEALTHY for view in views):
             self._publish()
@@ -250,7 +250,7 @@ class Worker:
         if isinstance(self._server, BucketTriton) and self.snapshot.why_not_ready() and not snapshot.why_not_ready():
             snapshot = replace(snapshot, loading=self._server.is_loading_now())  # Readiness is never taken back.
         self.snapshot = snapshot
-        self.has_been_ready |= snapshot.why_not_ready() is None
+        self.has_been_ready = self.has_been_ready or snapshot.why_not_ready() is None
 
 
 def _overrides(records: Mapping[str, Quarantine]) -> dict[str, Measure]:

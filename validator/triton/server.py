@@ -40,8 +40,7 @@ _REFUSALS = {
 _TRIES = 5
 
 
-@dataclass(frozen=True)
-class IndexEntry:
+class IndexEntry(NamedTuple):
     """`version` and `state` are empty for a model that was never loaded."""
 
     name: str
