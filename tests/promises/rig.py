@@ -13,7 +13,8 @@ def printed(*arguments):
 
 
 def status(state):
-    return json.loads(printed("status", "--json", "-", "--state-dir", state))
+    output = printed("status", "--json", "-", "--state-dir", state)
+    return json.loads(output[output.index("{") :])  # A warning comes first if there is no state folder yet.
 
 
 def incident(state, model):
