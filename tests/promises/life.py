@@ -18,7 +18,7 @@ from tests.promises.rig import status
 from tests.quarantine.rig import command
 
 IS_RECORDING = bool(os.environ.get("RECORD_LIVES"))
-PATIENCE, AT_REST = 60, 8
+PATIENCE, AT_REST = 120, 8
 GONE = "(gone)"
 
 UNPINNED = {

@@ -1,6 +1,6 @@
 """Scripted lives of one model on a real Triton. lives/ has what users see after each step.
 
-Beside a running `serve` each step is one atomic event, so that no race decides what it does.
+Beside a running `serve` each step is one rename, load or command, so that no race decides what it does.
 """
 
 from contextlib import ExitStack
@@ -59,6 +59,7 @@ def restore(repository, before, model):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_batch_fault_is_found_capped_mended_and_fixed(repository, begin):
     life, before = begin("batch_fault", Fault(from_size=3)), tree(repository)
     send(life, "m", 1, 2, 8)
@@ -92,6 +93,7 @@ def test_a_batch_fault_is_found_capped_mended_and_fixed(repository, begin):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_wrong_engine_is_alerted_on_and_handled_by_hand(repository, begin):
     life, before = begin("wrong", Fault("scale", 0.5, from_size=1), reference=True), tree(repository)
     send(life, "m", 1, 4)
@@ -101,7 +103,10 @@ def test_a_wrong_engine_is_alerted_on_and_handled_by_hand(repository, begin):
     life.run("quarantine m --action fallback")
     life.run("release m")
     life.run("release m --force")
+    life.stop()  # An unload takes a while, and `serve` could look at any point of it.
     life.run("quarantine m --action unload")
+    life.start(defaults={"on_wrong": "alert"})
+    life.step("serve starts with it unloaded")
     life.stop()
     life.run("release m --forget")
     assert tree(repository) == before

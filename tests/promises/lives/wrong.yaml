@@ -354,6 +354,11 @@ quarantine m --action unload:
   - 'm: unload m'
   triton:
   - unload m
+  /verdicts: (gone)
+  /gate: (gone)
+  /gate/strict: (gone)
+  /readyz: (gone)
+  /metrics: (gone)
   status:
     findings:
       m:
@@ -391,21 +396,123 @@ quarantine m --action unload:
     - triton-validator release --verified proof.json --triton triton:8001 --repository /models --state-dir /state m
     quarantine: unload, in effect
     state: contained
+
+serve starts with it unloaded:
   /verdicts:
+    left_out: []
     models:
       m:
+        agreement: null
+        agreement_on: null
+        at_fault: []
+        blames_export: false
+        cap_impact: null
+        capped_from: null
+        checks: entries with error limit name result safe_batch_size why
         contained: true
+        covered: entries with batch_sizes inputs shape
+        engine_path: /models/m/1/model.plan
+        engine_sha256: hash1
+        errored: false
+        failing_sample: null
+        gross_errors: []
+        is_pipeline: false
+        max_batch_size: 8
+        name: m
+        needs_merge: false
+        next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        provisional: false
+        reference:
+          onnx_path: /models/m/1/model.onnx
+          provider: CPUExecutionProvider
+          source: /models/m/1/model.onnx
+        safe_batch_size: null
+        sizes_in_doubt: []
+        stale: false
+        unproven: false
+        verdict: wrong
+        version: '1'
+        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines:
       m:
         action: unload
+        detail: ''
+        ensembles:
+        - outer
         in_effect: true
+        model: m
+        pending: false
+        reverts: 0
+    schema: 1
+    triton: triton:8001
+    waiting: []
+    (also): error versions
+  /gate:
+    decided: true
+    models:
+      m:
+        agreement: null
+        agreement_on: null
+        at_fault: []
+        blames_export: false
+        cap_impact: null
+        capped_from: null
+        checks: entries with error limit name result safe_batch_size why
+        covered: entries with batch_sizes inputs shape
+        engine_path: /models/m/1/model.plan
+        engine_sha256: hash1
+        errored: false
+        failing_sample: null
+        gross_errors: []
+        is_pipeline: false
+        max_batch_size: 8
+        name: m
+        needs_merge: false
+        next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        provisional: false
+        reference:
+          onnx_path: /models/m/1/model.onnx
+          provider: CPUExecutionProvider
+          source: /models/m/1/model.onnx
+        safe_batch_size: null
+        sizes_in_doubt: []
+        unproven: false
+        verdict: wrong
+        version: '1'
+        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+    passed: false
+    (also): reason
+  /gate/strict: 412
+  /readyz: 200
   /metrics:
-    fault_info action= ensembles=outer error=* model=m remedy=split version=1: (gone)
-    served_rows_total model=m version=1: (gone)
+    batch_divergence_limit_ratio model=m version=1: (a number)
+    batch_divergence_ratio model=m version=1: (a number)
+    build_info version=*: 1.0
+    check_errors_total model=m version=1: 0.0
+    check_interval_seconds model=m version=1: (a number)
+    checks_total model=m version=1: (a number)
     contained model=m version=1: 1.0
+    exposed_rows_total model=m version=1: 5.0
     fault_info action=unload ensembles=outer error=* model=m remedy=split version=1: 1.0
+    last_check_timestamp_seconds model=m version=1: (a number)
+    models: 1.0
+    probe_rows_total model=m version=1: (a number)
+    probe_seconds_total model=m version=1: (a number)
+    quarantine_pending model=m: 0.0
+    quarantine_reverts_total model=m: 0.0
     quarantined model=m: 1.0
+    reference_divergence_limit_ratio model=m version=1: (a number)
+    reference_divergence_ratio model=m version=1: (a number)
+    reference_info model=m provider=CPUExecutionProvider version=1: 1.0
+    safe_batch_size model=m version=1: 0.0
     served_batch_size model=m version=1: 0.0
+    triton_up: 1.0
+    verdict model=m verdict=batch_divergent version=1: 0.0
+    verdict model=m verdict=healthy version=1: 0.0
+    verdict model=m verdict=inconclusive version=1: 0.0
+    verdict model=m verdict=skipped version=1: 0.0
+    verdict model=m verdict=suspect version=1: 0.0
+    verdict model=m verdict=wrong version=1: 1.0
 
 release m --forget:
   exit_code: 0
