@@ -5,17 +5,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from validator.catalog.served import ServedModel
-from validator.errors import Crowded, InferenceError, TritonError, Unsafe
+from validator.errors import Crowded, InferenceError, Unsafe
 from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import signature_of
 from validator.runners.base import AsSent, Reply
-from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
-from validator.runners.stage import Stage, as_inference_errors
-from validator.runners.triton import LONGEST_LAG_SECONDS, MOST_TOGETHER, USUAL_LAG_SECONDS
+from validator.runners.clients import WATCH_SECONDS, ClientMemory, Window
+from validator.runners.stage import LONGEST_LAG_SECONDS, USUAL_LAG_SECONDS, Stage, as_inference_errors, most_together
 from validator.runners.wire import decode, digest, encode, salted
 from validator.samples.strings import left_out
 from validator.tensors import VARIABLE, Tensors
@@ -28,28 +27,23 @@ class _Stage(Stage):
     """A part of a pipeline, or the whole, that queues or caches requests."""
 
     def __init__(self, server: TritonServer, model: ServedModel, memory: ClientMemory) -> None:
-        super().__init__(server, model.key)
-        self.model, self.policy = model, queue_policy(model.config)
-        self.is_used = (first := self.read()).rows > 0
-        self.clients = Clients(self.policy, memory, first, time.monotonic())
+        super().__init__(server, model.config, model.version, memory)
+        self.model, self.is_used = model, self.clients.is_used
         self.first_ran: dict[bytes, AsSent] = {}
         """By request. A response cache repeats the first answer, whatever that was merged with."""
 
     def admit(self, shape: object, size: int) -> Statistics:
-        self.clients.observe(before := self.read(), time.monotonic())
+        before = self.observe()
         if self.clients.fill_the_queue:
             raise Crowded(f"clients fill the `max_queue_size` of its member {self.model.name}; raise that")
         if why := self.clients.why_unsafe(shape, size):
             raise Unsafe(f"{why} at its member {self.model.name}")
         return before
 
-    def await_count(self, before: Statistics, calls: int, deadline: float) -> Window:
-        while True:
-            window = Window(before, self.read())
-            is_counted = window.requests >= calls and (window.executions or window.cache_hits)
-            if is_counted or time.monotonic() > deadline:
-                return window
-            time.sleep(0.001)
+    def await_calls(self, before: Statistics, calls: int, seconds: float) -> Window:
+        return self.await_count(
+            before, lambda each: each.requests >= calls and (each.executions or each.cache_hits), lambda _: seconds
+        )
 
     def account(self, window: Window, calls: int, shape: object, size: int, seconds: float) -> AsSent:
         """For `calls` requests of ours. A step may change the number of rows, so requests are the surer count."""
@@ -79,11 +73,10 @@ class PipelineRunner:
         self._server, self.model, self._memories = server, model, memories
         self._stages: dict[tuple[str, str], _Stage] = {}
         self._lock = threading.Lock()
-        self._whole = Stage(server, model.key)
+        self._whole = Stage(server, model.config, model.version, ClientMemory())
         policies = [policy for member in model.members if (policy := queue_policy(member.config)).merges]
         self.holds_requests = any(policy.delay for policy in policies)
-        rooms = (max(1, min(policy.size or MOST_TOGETHER, MOST_TOGETHER) - 1) for policy in policies)
-        self.most_together = min(rooms, default=0)
+        self.most_together = min(map(most_together, policies), default=0)
         self.cached: set[str] = set()
         """The models whose response cache answered during a probe."""
         self.may_be_stale = False
@@ -121,7 +114,7 @@ class PipelineRunner:
             if any(look_closely or each.policy.delay or each.policy.timeout or each.policy.size for each in stages):
                 time.sleep(WATCH_SECONDS + min(max(stage.policy.delay for stage in stages), 1))
                 for stage in stages:
-                    stage.clients.observe(stage.read(), time.monotonic())
+                    stage.observe()
             return _largest_batch(stages) > 0
         return False
 
@@ -149,12 +142,10 @@ class PipelineRunner:
             size = sum(_rows(model, inputs) for inputs in requests)
             shape = tuple(values.shape[1:] for values in requests[0].values())
             before, started = {stage: stage.admit(shape, size) for stage in calls}, time.monotonic()
-            try:
-                parts = self._ask(model, requests)
-            except TritonError:
+            with ExitStack() as stack:
                 for stage, count in calls.items():
-                    stage.clients.count_own(size * count, failures=count)
-                raise
+                    stack.enter_context(stage.counting_failures(size * count, count))
+                parts = self._ask(model, requests)
             seconds, windows = time.monotonic() - started, self._await_counts(before, calls)
             ran = {each: each.account(window, calls[each], shape, size, seconds) for each, window in windows.items()}
             as_sent = self._mind_caches(list(map(digest, requests)), windows, ran)
@@ -177,7 +168,7 @@ class PipelineRunner:
         if _largest_batch(calls):  # Until ours is counted, a client's request could pass for it.
             time.sleep(USUAL_LAG_SECONDS)
         for stage, count in calls.items():
-            windows[stage] = stage.await_count(before[stage], count, deadline)
+            windows[stage] = stage.await_calls(before[stage], count, deadline - time.monotonic())
             if stage.model.members and windows[stage].cache_hits:  # Its members may get no request at all.
                 deadline = min(deadline, time.monotonic() + USUAL_LAG_SECONDS)
         return windows

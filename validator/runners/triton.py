@@ -3,9 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,28 +13,22 @@ from validator.errors import (
     Crowded,
     InferenceError,
     QueueTimeout,
-    TritonError,
     TritonTimeout,
     Unsafe,
 )
 from validator.modelconfig import ModelConfig
-from validator.modelconfig.queueing import queue_policy
 from validator.modelconfig.traits import instance_count, signature_of
 from validator.runners.base import AsSent, Reply
 from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
-from validator.runners.stage import Stage, as_inference_errors
+from validator.runners.stage import LONGEST_LAG_SECONDS, USUAL_LAG_SECONDS, Stage, as_inference_errors, most_together
 from validator.runners.wire import can_be_salted, decode, digest, encode, salted
 from validator.tensors import VARIABLE, Tensors, least_bytes
 from validator.triton.server import Statistics, TritonServer
 
-LONGEST_LAG_SECONDS = 1.0
-USUAL_LAG_SECONDS = 0.01
-"""A backend counts an execution only after it has responded."""
 _STARVED_SECONDS = 2.0
 _HUNGRY_SECONDS = 0.25
 """At such a wait for each probe, a fault would be served for a minute before its cap."""
 _LEAST_SHARE_HELD = 0.4
-MOST_TOGETHER = 64
 _FENCES = 2
 _TOO_MANY = "clients would not bear several requests at once"
 _Shape = tuple[tuple[int, ...], ...]
@@ -53,8 +46,9 @@ class TritonRunner:
     ) -> None:
         """`fence_bytes` is the most that a full batch, or its reply, may have if it is to serve as a fence."""
         self._server, self._name, self._version = server, config.name, version
-        self._limit, self._fence_bytes, self._memory = int(config.max_batch_size), fence_bytes, memory
-        self._policy, self._must_get_through = queue_policy(config), must_get_through
+        self._limit, self._fence_bytes = int(config.max_batch_size), fence_bytes
+        self._stage = Stage(server, config, version, memory)
+        self._policy, self._must_get_through = self._stage.policy, must_get_through
         self._caches = bool(config.response_cache.enable)
         self._shape_tensors = {tensor.name for tensor in config.input if tensor.is_shape_tensor}
         self._priority = self._policy.low_priority
@@ -64,11 +58,8 @@ class TritonRunner:
         self._sent: set[bytes] = set()
         """What the response cache now holds of ours. Beside clients, the statistics cannot show whose a hit was."""
         self._fences_held: list[bool] = []
-        self._stage = Stage(server, (config.name, version))
         self._instances, self.overlap_at_limit = instance_count(config), self._policy.merges
-        self.holds_requests = self._policy.delay > 0
-        # A bounded queue keeps a place for a client that we have not seen yet.
-        self.most_together = max(1, min(self._policy.size or MOST_TOGETHER, MOST_TOGETHER) - 1) * self._policy.merges
+        self.holds_requests, self.most_together = self._policy.delay > 0, most_together(self._policy)
 
     def infer(self, inputs: Tensors) -> Reply:
         return self._probe(inputs, apart=False)
@@ -79,12 +70,12 @@ class TritonRunner:
     def infer_together(self, requests: Sequence[Tensors], blockers: int) -> Reply:
         filling, size = self._shortest_rows(requests), sum(self._sizes(requests))
         with as_inference_errors():
-            before = self._observe()
+            before = self._stage.observe()
             ahead, behind = self._escort(filling, requests, blockers)
             if self._would_be_cached(requests):
                 return Reply({}, AsSent.CACHED)
             sent, extra_rows = len(requests) + ahead + behind, (ahead + behind) * self._limit
-            with self._counting_failures(size + extra_rows, sent):
+            with self._stage.counting_failures(size + extra_rows, sent):
                 parts = list(map(decode, self._send_between(filling, requests, ahead, behind)))
             window = self._await_rows(before, size + extra_rows)
         self._count_own(window, size + extra_rows, window.executions)
@@ -98,11 +89,11 @@ class TritonRunner:
         rows, ours = sum(sizes), Counter(sizes)
         joinable = [size for size in ours if self._policy.merges and size < self._limit]
         with as_inference_errors():
-            clients, before = self._clients, self._observe()
+            clients, before = self._clients, self._stage.observe()
             self._refuse_unsafe_overlap(requests)
             if self._would_be_cached(requests):
                 return Reply({}, AsSent.CACHED)
-            with self._counting_failures(rows, len(requests)):
+            with self._stage.counting_failures(rows, len(requests)):
                 parts = list(map(decode, self._server.infer_together(list(map(self._request, requests)))))
             if joinable and clients.largest_batch:  # Until ours are counted, clients' executions could pass for them.
                 time.sleep(USUAL_LAG_SECONDS)
@@ -123,24 +114,16 @@ class TritonRunner:
             is_delicate = look_closely or policy.delay or policy.timeout or policy.low_priority
             if policy.merges and clients.is_used and (policy.size or (is_delicate and not clients.largest_batch)):
                 time.sleep(WATCH_SECONDS + min(policy.delay, 1))
-                self._observe()
+                self._stage.observe()
             return policy.merges and clients.largest_batch > 0
         return False
 
     def was_reloaded(self) -> bool:
-        """Whether the model's counters were reset since the first probe."""
-        with suppress(InferenceError), as_inference_errors():
-            self._observe()
-        return self._stage.was_reset
+        return self._stage.was_reloaded()
 
-    @cached_property
+    @property
     def _clients(self) -> Clients:
-        return Clients(self._policy, self._memory, self._stage.read(), time.monotonic())
-
-    def _observe(self) -> Statistics:
-        clients, counted = self._clients, self._stage.read()
-        clients.observe(counted, time.monotonic())
-        return counted
+        return self._stage.clients
 
     def _size_and_shape(self, inputs: Tensors) -> tuple[int, _Shape]:
         batched = [rows for name, rows in inputs.items() if self._limit and name not in self._shape_tensors]
@@ -156,7 +139,7 @@ class TritonRunner:
         size, shape = self._size_and_shape(inputs)
         joinable = self._policy.merges and size < self._limit
         with as_inference_errors():
-            clients, before, started = self._clients, self._observe(), time.monotonic()
+            clients, before, started = self._clients, self._stage.observe(), time.monotonic()
             # Each priority level has a queue of its own.
             if clients.fill_the_queue and not (self._priority or self._must_get_through):
                 raise Crowded(
@@ -171,7 +154,7 @@ class TritonRunner:
             fenced = (apart or (is_one_shot and size == 1)) and joinable and self._may_fence(inputs)
             fences = Counter({self._limit: 2 * fenced})
             extra_rows = 2 * self._limit * fenced
-            with self._counting_failures(extra_rows, 1 + 2 * fenced):
+            with self._stage.counting_failures(extra_rows, 1 + 2 * fenced):
                 outputs = decode(self._send_between(inputs, [inputs], 1, 1)[0] if fenced else self._send(inputs))
             clients.count_own(size + extra_rows, seconds=time.monotonic() - started)
             self._sent |= {digest(inputs)} if is_one_shot else set()
@@ -205,28 +188,19 @@ class TritonRunner:
         self, before: Statistics, size: int, fences: Counter[int], joinable: bool
     ) -> tuple[Window, set[int]]:
         """The sizes at which the probe may have run. It cannot have been part of an execution smaller than itself."""
-        answered = time.monotonic()
+
+        def ran_at(window: Window) -> set[int]:
+            return {ran for ran in window.executions - fences if ran >= size}
+
+        window = self._stage.await_count(before, lambda each: ran_at(each) and not fences - each.executions, _patience)
         # A client's execution of our size could pass for ours, unless a fence is known to have run after it.
-        may_mislead = joinable and not +fences and self._clients.largest_batch
-        while True:
+        if joinable and not +fences and self._clients.largest_batch and ran_at(window) == {size}:
+            time.sleep(USUAL_LAG_SECONDS)
             window = Window(before, self._stage.read())
-            ran_at = {ran for ran in window.executions - fences if ran >= size}
-            is_counted = ran_at and not fences - window.executions
-            if may_mislead and ran_at == {size}:
-                may_mislead = False
-                time.sleep(USUAL_LAG_SECONDS)
-            elif is_counted or time.monotonic() - answered > _patience(window):
-                return window, ran_at
-            else:
-                time.sleep(0.001)
+        return window, ran_at(window)
 
     def _await_rows(self, before: Statistics, rows: int) -> Window:
-        answered = time.monotonic()
-        while True:
-            window = Window(before, self._stage.read())
-            if sum(window.executions.elements()) >= rows or time.monotonic() - answered > _patience(window):
-                return window
-            time.sleep(0.001)
+        return self._stage.await_count(before, lambda each: sum(each.executions.elements()) >= rows, _patience)
 
     def _send(self, inputs: Tensors) -> Any:
         """Behind all clients where the model has priority levels, unless they leave no turn for the last level."""
@@ -307,14 +281,6 @@ class TritonRunner:
                 return True
             self._sent.update(map(digest, requests))
         return False
-
-    @contextmanager
-    def _counting_failures(self, rows: int, requests: int) -> Iterator[None]:
-        try:
-            yield
-        except TritonError:
-            self._clients.count_own(rows, failures=requests)
-            raise
 
     def _count_own(self, window: Window, rows: int, executions: Counter[int]) -> None:
         """`executions` are those that may have been ours."""
