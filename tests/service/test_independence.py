@@ -1,0 +1,67 @@
+"""What one model costs, or does, is not felt by the others."""
+
+from collections import Counter
+
+import pytest
+
+from tests.quarantine.rig import LOAD_ALL, SteppedSidecar, ensemble_config, on_disk, result, served, write_ensemble
+from tests.service.rig import put_model
+from tests.support import connect
+from validator.demo.faults import Fault
+from validator.demo.toy_model import toy_config
+from validator.modelconfig import parse_config
+from validator.quarantine import repositories
+from validator.settings import Settings
+
+BYSTANDERS = [f"bystander{number}" for number in range(40)]
+
+
+def test_a_model_that_never_answers_holds_up_no_cap(repository, start_triton, start_serve):
+    put_model(repository, "silent", seconds=3600)
+    triton = start_triton("explicit", LOAD_ALL)
+    serve = start_serve(triton.address, "--repository", repository, timeout=3600)
+    serve.wait_for(lambda: serve.json("/verdicts")["waiting"])
+    with connect(triton) as server:
+        for name in ("first", "second"):
+            put_model(repository, name, Fault())
+            server.load(name)
+            serve.wait_for(lambda name=name: serve.metric("contained", model=name))
+    assert serve.json("/verdicts")["waiting"] == [{"name": "silent", "version": "1"}]
+    assert serve.request("/healthz")[0] == 200
+
+
+@pytest.fixture
+def sidecar(repository, start_triton):
+    """Beside m, and many ensembles that do not hold it."""
+    put_model(repository, "m", Fault())
+    put_model(repository, "other")
+    for name in BYSTANDERS:
+        write_ensemble(repository, name, "other")
+    sidecar = SteppedSidecar(Settings(triton=start_triton("explicit", LOAD_ALL).address, repository=[repository]))
+    with sidecar.server:
+        sidecar.look()
+        yield sidecar
+
+
+def test_keeping_a_cap_in_effect_reads_no_other_models_config(repository, sidecar, monkeypatch):
+    sidecar.observe("m", [result(repository)])
+    sidecar.look()
+    asked, read, config, read_content = Counter(), set(), sidecar.server.config, repositories.read_content
+    monkeypatch.setattr(sidecar.server, "config", lambda name, *a, **k: asked.update([name]) or config(name, *a, **k))
+    monkeypatch.setattr(repositories, "read_content", lambda path: read.add(path.parent.name) or read_content(path))
+
+    sidecar.sync_changed(sidecar.server.index())
+    assert (asked, read) == ({"m": 1}, set())
+
+    (repository / "m/config.pbtxt").write_text(toy_config())
+    sidecar.sync_changed(sidecar.server.index())
+    assert (on_disk(repository, "m"), sidecar.statuses()["m"].reverts) == ([1], 1)
+    assert (asked.keys(), read) == ({"m"}, {"m"})
+
+
+def test_an_ensemble_that_took_the_model_in_unseen_is_lowered_with_it(repository, sidecar):
+    """It never ran, so its reload shows neither in the index nor in the statistics, nor on disk."""
+    ensemble = BYSTANDERS[-1]
+    sidecar.server.load(ensemble, parse_config(f'name: "{ensemble}"\n{ensemble_config("m")}'.encode()))
+    sidecar.observe("m", [result(repository)])
+    assert served(sidecar.server, "m", ensemble) == [1, 1]
