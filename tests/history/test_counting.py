@@ -24,6 +24,10 @@ def ran(*sizes, requests=None, hits=0, failures=0):
     return Statistics("m", "1", sum(sizes), executions, seconds, hits, requests or len(sizes), 0.0, failures)
 
 
+def seen(load=LOAD, **facts):
+    return Episode("1", load.seen_at, **facts).reloaded(load)
+
+
 def ours(*sizes, fate="answered"):
     return Counter(Sent("1", size, fate) for size in sizes)
 
@@ -80,25 +84,26 @@ def test_the_pace_leaves_out_a_slow_first_execution():
 
 
 def test_rows_under_a_cap_count_once_the_cap_proves_too_high():
-    episode = Episode("1", LOAD.after(ran(1, 8), ours(), 2.0), 1.0).judged(FAULTY, 3.0)
-    episode = episode.reloaded(replace(LOAD, limit=1).after(ran(1, 1), ours(), 4.0)).timed(4.0)
-    assert (episode.exposed_rows, episode.contained_at) == (8, 4.0)
-    episode = episode.judged(replace(FAULTY, verdict=Verdict.WRONG), 5.0).timed(5.0)
-    assert (episode.exposed_rows, episode.detected_at, episode.contained_at) == (11, 3.0, None)
+    episode = seen(LOAD.after(ran(1, 8), ours(), 2.0)).judged(FAULTY, 3.0)
+    episode = episode.reloaded(replace(LOAD, limit=1, seen_at=4.0).after(ran(1, 1), ours(), 4.0))
+    assert (episode.exposed_rows, episode.turns) == (8, [4.0])
+    episode = episode.judged(replace(FAULTY, verdict=Verdict.WRONG), 5.0)
+    assert (episode.exposed_rows, episode.detected_at, episode.turns) == (11, 3.0, [])
 
 
 def test_neither_reloads_nor_sound_engines_grow_the_record_or_push_out_a_fault():
-    episode = Episode("1", LOAD, 1.0).judged(FAULTY, 1.0)
-    for second in range(100):
+    episode = seen().judged(FAULTY, 1.0)
+    for second in range(1, 101):
         episode = episode.reloaded(replace(LOAD, seen_at=10.0 * second, usage=Usage({2: 2})))
     assert (episode.exposed_rows, list(episode.earlier), len(episode.uncontained.gaps)) == (200, [8], 8)
-    sound = [Episode("1", LOAD, second, ended_at=second + 1) for second in range(2, 100)]
+    assert (len(episode.log), episode.dropped_exposures) == (48, 0)
+    sound = [Episode("1", second, ended_at=second + 1) for second in range(2, 100)]
     kept = bounded([replace(episode, ended_at=2.0), *sound])
     assert (len(kept), kept[0].is_faulty, kept[-1]) == (8, True, sound[-1])
 
 
 def test_a_history_is_read_back_and_a_corrupt_one_is_left_out(tmp_path, caplog):
-    episode = Episode("1", LOAD.after(ran(1, 8), ours(), 2.0), 1.0).judged(FAULTY, 3.0)
+    episode = seen(LOAD.after(ran(1, 8), ours(), 2.0)).judged(FAULTY, 3.0)
     HistoryFiles(Settings(triton="localhost:1", state_dir=tmp_path)).write("m", [episode], {})
     assert HistoryFiles(Settings(triton="127.0.0.1:1", state_dir=tmp_path)).read("m") == (episode,)
     assert HistoryFiles(Settings(triton="127.0.0.1:2", state_dir=tmp_path)).read("m") == ()
@@ -106,3 +111,13 @@ def test_a_history_is_read_back_and_a_corrupt_one_is_left_out(tmp_path, caplog):
     path.write_text('{"episodes": 7}')
     assert list(histories(tmp_path, "m")) == []
     assert "cannot be read" in caplog.text
+
+
+def test_a_history_of_a_newer_format_is_neither_read_nor_overwritten(tmp_path, caplog):
+    files = HistoryFiles(Settings(state_dir=tmp_path))
+    files.write("m", [seen()], {})
+    (path,) = (tmp_path / "history").iterdir()
+    path.write_text(newer := path.read_text().replace('"format": 2', '"format": 3'))
+    files.write("m", [seen()], {})
+    assert (files.read("m"), path.read_text()) == ((), newer)
+    assert "from a newer triton-validator" in caplog.text

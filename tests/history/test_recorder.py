@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -72,8 +73,13 @@ def look(server, recorder):
 
 
 def test_idle_models_cost_no_call_to_triton_and_one_to_the_disk(start, monkeypatch):
-    server, recorder = start(faulty=0, sound=1000)
+    server, recorder = start(faulty=20, sound=1000)
     stamped = []
+    for name in server.sizes:
+        server.run(name, 1)
+    for _ in range(8):
+        look(server, recorder)
+    server.calls.clear()
     monkeypatch.setattr(archive, "stamp", stamped.append)
     look(server, recorder)
     assert (server.calls, len(stamped)) == ({}, 1)
@@ -133,15 +139,19 @@ def test_a_reading_that_was_overtaken_is_not_counted(start, tmp_path, overtaken_
     assert counts(tmp_path, "m0") == (4 if overtaken_by == "a probe" else 5, 4)
 
 
-def test_the_sidecar_hears_of_a_commands_probes_though_the_model_is_idle(start, tmp_path):
+@pytest.mark.parametrize("is_probing", [False, True])
+def test_a_commands_probes_come_off_whenever_the_sidecar_counts_them(start, tmp_path, is_probing):
     server, sidecar = start(faulty=0, sound=1)
     other = Counters([])
     other.sizes, other.limits, other.readings = server.sizes, server.limits, server.readings
     _, command = start(faulty=0, sound=1, server=other, is_sidecar=False)
     with other.probing("m0", 4):
         other.run("m0", 4, 2)
-    look(server, sidecar)
-    command.save_probed()
+    with server.probing("m0", 1) if is_probing else nullcontext():
+        look(server, sidecar)
+        command.save_probed()
+        look(server, sidecar)
+        server.run("m0", *[1] * is_probing)
     look(server, sidecar)
     sidecar.judge(replace(FAULTY, name="m0"), is_tensorrt=True)
     sidecar.save_changes()

@@ -7,15 +7,15 @@ import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests.history.rig import incident
-from tests.history.test_counting import FAULTY, LOAD, ours, ran
+from tests.history.test_counting import FAULTY, LOAD, ours, ran, seen
 from tests.quarantine.rig import command
-from validator.history.episode import Episode, identified
+from validator.history.episode import Event, identified
 from validator.modelconfig.splitting import piece_size
 from validator.quarantine.archive import HistoryFiles, histories
 from validator.quarantine.state import codec
 from validator.quarantine.state.record import Applied, Desired, Finding, Key, Measure, Quarantine, State, Status
 from validator.results import Verdict
-from validator.results.incident import Interval
+from validator.results.checks import GapKind
 from validator.settings import Settings
 
 KEY = Key("m", "", "127.0.0.1:1")
@@ -23,7 +23,7 @@ WRONG = replace(FAULTY, verdict=Verdict.WRONG, safe_batch_size=None)
 
 
 def found(result=FAULTY):
-    return Episode("1", LOAD.after(ran(1, 8), ours(), 2.0), 1.0, is_tensorrt=True).judged(result, 3.0).timed(3.0)
+    return seen(LOAD.after(ran(1, 8), ours(), 2.0)).judged(result, 3.0)
 
 
 def load(at, *sizes, limit=8, pieces=0):
@@ -34,7 +34,7 @@ def load(at, *sizes, limit=8, pieces=0):
 def then(episode, *loads):
     """With no traffic at the reloads, so that they leave no gaps."""
     for each in loads:
-        episode = replace(episode, load=replace(episode.load, read_at=each.seen_at)).reloaded(each).timed(each.seen_at)
+        episode = replace(episode, load=replace(episode.load, read_at=each.seen_at)).reloaded(each)
     return episode
 
 
@@ -83,9 +83,9 @@ def test_the_piece_size_is_read_from_the_splitter():
 
 
 def test_rows_under_an_earlier_split_count_once_the_engine_proves_wrong():
-    episode = then(found(), load(4.0, 4, pieces=1), load(5.0, 2, pieces=1)).judged(WRONG, 6.0).timed(6.0)
-    assert (episode.exposed_rows, episode.contained_at) == (15, None)
-    assert episode.less(episode.load.engine_limit, load(0, 2).usage).exposed_rows == 13
+    episode = then(found(), load(4.0, 4, pieces=1), load(5.0, 2, pieces=1)).judged(WRONG, 6.0)
+    assert (episode.exposed_rows, episode.turns) == (15, [])
+    assert episode.less({episode.load.engine_limit: load(0, 2).usage}).exposed_rows == 13
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_with_no_record_the_measure_must_fit_the_fault(tell, action, result, sta
 
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_record_that_begins_after_the_containment_gives_no_counts_and_no_times_of_its_own(tell, by_hand):
-    episode = Episode("1", load(100.0, 1, limit=1), 100.0, loaded_at=100.0)
-    episode = (replace(episode, safe_size=1) if by_hand else episode.judged(FAULTY, 101.0)).timed(101.0)
+    episode = seen(load(100.0, 1, limit=1), loaded_at=100.0)
+    episode = replace(episode, kept_size=1, quarantined_at=101.0) if by_hand else episode.judged(FAULTY, 101.0)
     page = tell(episode, held("cap"), replace(FAULTY, verdict=Verdict.HEALTHY) if by_hand else FAULTY)
     assert pick(page, "state detected_at partial exact") == ("contained", None if by_hand else 3.0, True, False)
     assert pick(page, "loaded_at first_seen_at contained_at client_rows exposed_rows") == (None,) * 5
@@ -108,7 +108,7 @@ def test_a_record_that_begins_after_the_containment_gives_no_counts_and_no_times
 
 
 def test_a_record_that_begins_after_the_finding_gives_lower_bounds(tell):
-    episode = Episode("1", load(100.0, 1, 8), 100.0).judged(FAULTY, 101.0)
+    episode = seen(load(100.0, 1, 8)).judged(FAULTY, 101.0)
     page = tell(then(episode, load(110.0, limit=1)), held("cap").with_desired(since=109.0))
     assert pick(page, "detected_at contained_at exposed_rows exact") == (3.0, 110.0, 8, False)
     assert "at least 8" in page["text"]
@@ -122,23 +122,43 @@ def test_each_exposure_stays_on_the_timeline(tell):
         assert words in page["html"]
 
 
-def test_only_the_latest_exposures_are_kept(tell):
-    page = tell(then(found(), *(load(10.0 + n, limit=8 if n % 2 else 1) for n in range(41))), held("cap"))
-    assert (len(page["exposed_again"]), page["exposed_again"][-1]) == (16, {"start": 49.0, "end": 50.0})
-    assert "leaves out the 4 earliest" in page["text"]
+@pytest.mark.parametrize("exposures", [20, 200])
+def test_only_the_latest_exposures_are_kept(tell, exposures):
+    episode = then(found(), *(load(10.0 + n, limit=8 if n % 2 else 1) for n in range(2 * exposures + 1)))
+    page = tell(episode, held("cap"))
+    latest = [{"start": 9.0 + 2 * n, "end": 10.0 + 2 * n} for n in range(exposures - 15, exposures + 1)]
+    assert (page["contained_at"], page["exposed_again"], len(episode.log) <= 48) == (10.0, latest, True)
+    assert f"leaves out the {exposures - 16} earliest" in page["text"]
 
 
-@pytest.mark.parametrize(("loads", "expected"), [([20.0], ()), ([10.0, 20.0], (Interval(10.0, 20.0),))])
+def test_restarts_under_a_cap_push_no_exposure_out_of_the_log():
+    episode = then(found(), load(4.0, limit=1), load(5.0), *(load(6.0 + n, limit=1) for n in range(200)))
+    assert (episode.turns, episode.dropped_exposures) == ([4.0, 5.0, 6.0], 0)
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_cap_contains_nothing_until_the_check_is_finished(tell, is_counted):
+    unfinished = FAULTY.leaving("other inputs", "the cap could not wait", GapKind.OPEN)
+    episode = then(found(unfinished), load(4.0, 1, limit=1))
+    page = tell(episode if is_counted else None, held("cap"), unfinished)
+    assert pick(page, "state contained_at exposed_rows") == ("exposed", None, 8 if is_counted else None)
+    assert "left some cases for later" in page["text"]
+    assert pick(tell(episode.judged(FAULTY, 9.0), held("cap")), "state contained_at") == ("contained", 4.0)
+    fallen = then(episode, replace(load(5.0), is_tensorrt=False))
+    assert tell(fallen, held("fallback"), unfinished)["state"] == "contained"
+
+
+@pytest.mark.parametrize(("loads", "expected"), [([20.0], [4.0]), ([10.0, 20.0], [4.0, 10.0, 20.0])])
 def test_the_load_of_the_next_engine_is_no_exposure(loads, expected):
     episode = replace(found(), engine_sha256="old", identified_load=1.0)
     ended, _ = identified(then(episode, load(4.0, limit=1), *map(load, loads)), "new", True, 21.0)
-    assert (ended.past_exposures, ended.exposed_again_at) == (expected, None)
+    assert ended.turns == expected
 
 
-@pytest.mark.parametrize(("was_quarantined", "expected"), [(True, (4.0, 9.0)), (False, (None, None))])
-def test_an_unload_was_a_containment_and_a_restart_was_not(was_quarantined, expected):
-    episode = replace(found(), is_served=False, was_quarantined=was_quarantined).timed(4.0).served().timed(9.0)
-    assert (episode.contained_at, episode.exposed_again_at) == expected
+@pytest.mark.parametrize(("quarantined_at", "expected"), [(3.5, [4.0, 9.0]), (None, []), (10.0, [])])
+def test_an_unload_was_a_containment_and_a_restart_was_not(quarantined_at, expected):
+    episode = replace(found(), quarantined_at=quarantined_at).logged(Event(4.0, "nothing")).served(9.0)
+    assert episode.turns == expected
 
 
 @pytest.mark.parametrize("action", ["cap", "split", "fallback", "unload"])
@@ -147,7 +167,7 @@ def test_a_forced_release_that_no_reading_shows_is_not_called_contained(tell, ac
         "cap": then(found(), load(4.0, limit=1)),
         "split": then(found(), load(4.0, pieces=1)),
         "fallback": then(found(), replace(load(4.0), is_tensorrt=False)),
-        "unload": replace(found(), is_served=False).timed(4.0),
+        "unload": found().logged(Event(4.0, "nothing")),
     }[action]
     assert pick(tell(episode, held(action)), "state exact") == ("contained", True)
     record = held(action).with_desired(phase="forced").with_applied(measure=None, changed_at=9.0)
@@ -174,7 +194,7 @@ def test_for_an_ensemble_it_names_the_member(tell, tmp_path):
     tell(None, held("cap"))
     code, text = command("incident", "outer", "--state-dir", tmp_path)
     assert (code, "quarantined beneath it: m" in text) == (1, True)
-    HistoryFiles(Settings(triton=KEY.triton, state_dir=tmp_path)).write("outer", [Episode("1", LOAD, 1.0)], {})
+    HistoryFiles(Settings(triton=KEY.triton, state_dir=tmp_path)).write("outer", [seen()], {})
     assert incident(tmp_path, "outer")["next_step"].endswith(" m")
 
 
@@ -184,9 +204,9 @@ def test_for_an_ensemble_it_names_the_member(tell, tmp_path):
         {"version": "x"},
         {"version": "²"},
         {"detected_at": 1e18},
-        {"contained_at": -1e18},
+        {"log": [{"at": -1e18, "serves": "engine"}]},
         {"first_seen_at": float("nan")},
-        {"past_exposures": [{"start": 1, "end": 10**400}]},
+        {"earlier": {"8": {"gaps": [{"start": 1, "end": 10**400}]}}},
         {"earlier": {"8": {"rows": {"8": 10**400}}}},
         {"earlier": {"8": {"seconds_per_row": {"8": float("inf")}}}},
     ],

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from validator.errors import Refused, TritonError, TritonUnreachable
-from validator.history.episode import Episode, bounded, identified
+from validator.history.episode import Episode, Event, bounded, identified
 from validator.history.impact import cap_impact
 from validator.history.usage import Load, Usage
 from validator.modelconfig.ensembles import ensembles_above, members_of
@@ -32,7 +32,7 @@ _RELOAD_SECONDS = 120.0
 """For Triton to poll a change of ours, and load it."""
 _CONFIGS_A_LOOK = 3
 
-Probes = Mapping[str, Mapping[int, Usage]]
+Probes = dict[str, dict[int, Usage]]
 """What one process has sent to a model, by version and by the `engine_limit` at the time."""
 
 
@@ -50,41 +50,67 @@ class Archive(Protocol):
         """Whether a command has written about any model since the last call."""
 
 
+class _Model:
+    """All that the recorder holds for one model."""
+
+    def __init__(self, stored: Sequence[Episode]) -> None:
+        self.episodes: tuple[Episode, ...] = ()
+        self.saved = _gist(stored)
+        self.probes: Probes = {}
+        self.others_probes: list[Probes] = []
+        """They come off after the next reading, which is sure to have counted them."""
+        self.settled: list[Statistics] | None = None
+        """The last reading, if the same again would tell nothing new."""
+        self.settled_at = 0.0
+        """When it last came again."""
+        self.unsure_since = 0.0
+        """Its statistics may hide a reload, until its config is read again."""
+        self.reloading_until = 0.0
+        self.put(None, *(replace(each, load=each.load.unwatched()) for each in stored))
+
+    @property
+    def open(self) -> list[Episode]:
+        return [each for each in self.episodes if each.ended_at is None]
+
+    @property
+    def served(self) -> list[Episode]:
+        return [each for each in self.open if each.is_served]
+
+    def put(self, old: Episode | None, *new: Episode) -> None:
+        self.episodes = bounded([*(each for each in self.episodes if each is not old), *new])
+        self.settled = None
+        # Derived here, since every look and every turn of the watching thread asks each model.
+        self.is_suspect = any(each.safe_size is not None for each in self.served)
+        self.exposes = any(each.exposes for each in self.episodes)
+        self.gist = _gist(self.episodes)
+
+    def catch_up(self) -> None:
+        """With the readings that were passed over."""
+        for each in self.served:
+            if each.load.read_at < self.settled_at:
+                self.put(each, replace(each, load=replace(each.load, read_at=self.settled_at)))
+
+
 class Recorder:
+    """Any thread may call it."""
+
     def __init__(self, server: TritonServer, archive: Archive | None = None) -> None:
         self._server, self._archive = server, archive
         self._lock = threading.RLock()
-        self._episodes: dict[str, tuple[Episode, ...]] = {}
-        self._saved: dict[str, object] = {}
-        self._unsaved: set[str] = set()
-        self._suspects: set[str] = set()
-        """The models with a fault or a quarantine."""
-        self._unconfirmed: dict[str, None] = {}
-        """The suspects whose statistics may hide a reload, the longest waiting first."""
-        self._reloading_until: dict[str, float] = {}
-        self._settled: dict[str, tuple[list[Statistics], float]] = {}
-        """Of each other model, the reading whose repetition tells nothing new, and when it last came."""
-        self._probes: dict[str, dict[str, dict[int, Usage]]] = {}
+        self._models: dict[str, _Model] = {}
         self._loaded_at: dict[tuple[str, str], float | None] | None = None
         """Of all that was served at the last look, with None for what was already there at the first."""
 
     def follow(self, models: Iterable[str]) -> None:
         """From the next reading on. Call it before the first probe."""
-        with self._lock:
-            for name in set(models) - self._episodes.keys():
-                stored = self._archive.read(name) if self._archive else ()
-                self._episodes[name] = ()
-                self._put(name, None, *(replace(each, load=each.load.unwatched()) for each in stored))
-                self._saved[name] = _gist(self._episodes[name])
+        for name in models:
+            self._model(name)
 
     def keep_only(self, models: set[str]) -> None:
         with self._lock:
-            for name in self._episodes.keys() - models:
+            for name in self._models.keys() - models:
                 self._save(name)
-                del self._episodes[name], self._saved[name]
-                for notes in (self._probes, self._unconfirmed, self._reloading_until, self._settled):
-                    notes.pop(name, None)
-                self._suspects.discard(name)
+                del self._models[name]
 
     def read_all(self, readings: Sequence[Statistics] | None = None, asked_at: float = 0.0) -> None:
         """Also notices what is no longer served, and what has been loaded since the last call.
@@ -98,15 +124,15 @@ class Recorder:
             by_model: dict[str, list[Statistics]] = {}
             for each in readings:
                 by_model.setdefault(each.name, []).append(each)
-            now, busy = time.time(), {*self._suspects, *self._server.sent.addressees()}
-            for name in self._episodes:
-                own, settled = by_model.get(name, []), self._settled.get(name)
-                if settled and settled[0] == own and name not in busy:
-                    self._settled[name] = own, now
+            now, probed = time.time(), set(self._server.sent.addressees())
+            for name, model in self._models.items():
+                if model.settled == by_model.get(name, []) and name not in probed:
+                    model.settled_at = now
                 else:
-                    self._take(name, own, asked_at)
-            for name in list(self._unconfirmed)[:_CONFIGS_A_LOOK]:
-                del self._unconfirmed[name]
+                    self._take(name, by_model.get(name, []), asked_at)
+            unsure = (name for name, model in self._models.items() if model.is_suspect and model.unsure_since)
+            for name in sorted(unsure, key=lambda name: self._models[name].unsure_since)[:_CONFIGS_A_LOOK]:
+                self._models[name].unsure_since = now  # Even if this reading fails, the next turn is another's.
                 self.read(name)
 
     def note_no_triton(self) -> None:
@@ -115,14 +141,10 @@ class Recorder:
 
     def read(self, model: str, reread_config: bool = True) -> None:
         """One that never ran has no counters to reset, so it takes `reread_config` to notice its reload."""
-        self.follow([model])
         with self._lock, _unless_refused():
             # The config first: if it is a new one, so are the statistics.
-            loads = {
-                each.version: self._new_load(model, each.version)
-                for each in self._open(model)
-                if reread_config and each.is_served
-            }
+            served = self._model(model).served
+            loads = {each.version: self._new_load(model, each.version) for each in served if reread_config}
             asked_at = time.monotonic()
             if readings := self._server.statistics(model):
                 self._take(model, readings, asked_at, loads)
@@ -158,48 +180,45 @@ class Recorder:
 
     def expect_reload(self, model: str) -> None:
         """Call it before a change. While the model is exposed, it is then watched however many others are."""
-        self._reloading_until[model] = time.monotonic() + _RELOAD_SECONDS
+        self._model(model).reloading_until = time.monotonic() + _RELOAD_SECONDS
 
     def identify(self, model: str, hashes: Mapping[str, str | None]) -> None:
         """By version, of the engines that are served now."""
         with self._lock:
-            for episode in self._open(model):
-                if episode.version in hashes and not episode.has_stand_in:
-                    self._put(model, episode, *identified(episode, hashes[episode.version], False, time.time()))
+            for each in (own := self._model(model)).open:
+                if each.version in hashes and not each.has_stand_in:
+                    own.put(each, *identified(each, hashes[each.version], False, time.time()))
 
     def disown(self, model: str) -> None:
         """The hashes that it was given are of files that Triton does not serve."""
         with self._lock:
-            for episode in self._open(model):
-                result = episode.result and episode.result.without_files()
-                self._put(model, episode, replace(episode, engine_sha256=None, result=result))
+            for each in (own := self._model(model)).open:
+                own.put(each, replace(each, engine_sha256=None, result=each.result and each.result.without_files()))
 
     def judge(self, result: ModelResult, is_tensorrt: bool, may_clear: bool = True, since: float | None = None) -> None:
         """`may_clear` says that `result` takes all findings into account. `since` is that of its finding."""
         with self._lock:
             now, is_right = time.time(), may_clear and result.verdict is Verdict.HEALTHY
-            for before in self._open(result.name):
+            for before in (own := self._model(result.name)).open:
                 if before.version == result.version and (is_tensorrt or not before.has_stand_in):
                     episode = replace(before, is_tensorrt=before.is_tensorrt or is_tensorrt)
                     *ended, episode = identified(episode, result.engine_sha256, is_right, now)
-                    if since and all(since < each.first_seen_at for each in self._episodes[result.name]):
+                    if since and all(since < each.first_seen_at for each in own.episodes):
                         episode = replace(episode, detected_at=since)  # The record is younger than the finding.
-                    lean = replace(result, evidence=None, measurements=())
-                    self._put(result.name, before, *ended, episode.judged(lean, now).timed(now))
+                    own.put(before, *ended, episode.judged(replace(result, evidence=None, measurements=()), now))
 
     def distrust(self, model: str, above: int) -> None:
         """For a quarantine by hand, where no verdict says which sizes are safe."""
         with self._lock:
-            episodes = [each for each in self._open(model) if each.is_served]
-            for episode in episodes if all(each.safe_size is None for each in episodes) else ():
-                self._put(model, episode, replace(episode, safe_size=above).timed(time.time()))
+            for each in () if (own := self._model(model)).is_suspect else own.served:
+                own.put(each, replace(each, kept_size=above))
             self.note_quarantine(model)
 
     def note_quarantine(self, model: str) -> None:
         with self._lock:
-            for episode in self._open(model):
-                if episode.safe_size is not None and not episode.was_quarantined:
-                    self._put(model, episode, replace(episode, was_quarantined=True))
+            for each in (own := self._model(model)).open:
+                if each.safe_size is not None and not each.quarantined_at:
+                    own.put(each, replace(each, quarantined_at=time.time()))
 
     def save(self, model: str) -> None:
         """Also hands over our probes, for a sidecar that has taken them for clients'."""
@@ -210,19 +229,21 @@ class Recorder:
         """Or whoever comes next would take those probes for clients'."""
         with self._lock:
             self.read_probed()
-            for name in list(self._probes):
+            for name in [name for name, model in self._models.items() if model.probes]:
                 self.save(name)
 
     def save_changes(self) -> None:
         """Triton keeps the counts of a sound engine until it reloads it, so mere traffic there writes nothing."""
         with self._lock:
-            names = list(self._episodes if self._archive and self._archive.has_news() else self._unsaved)
-            for name in names:
-                self._save(name)
+            has_news = self._archive and self._archive.has_news()
+            for name, model in self._models.items():
+                if has_news or model.gist != model.saved:
+                    self._save(name)
 
     def exposed_rows(self, model: str, version: str) -> int | None:
         """As last saved, so that no restart lowers it. It takes no lock, which a frozen Triton could be holding up."""
-        episode = next((each for each in self._open(model) if each.version == version), None)
+        own = self._models.get(model)
+        episode = next((each for each in own.open if each.version == version), None) if own else None
         return episode.most_exposed if episode and episode.is_faulty and episode.exposed_rows is not None else None
 
     def impact(self, model: str, cap: int) -> CapImpact | None:
@@ -232,59 +253,68 @@ class Recorder:
             above = ensembles_above(model, {name: members_of(self._server.config(name)) for name in ready})
             for name in (model, *above):
                 self.read(name)
-            loads = {name: [each.load for each in self._open(name) if each.is_served] for name in (model, *above)}
+            loads = {name: [each.load for each in self._model(name).served] for name in (model, *above)}
             return cap_impact(cap, loads) if any(load.limit > cap for load in loads[model]) else None
         return None
+
+    def _model(self, name: str) -> _Model:
+        with self._lock:
+            if name not in self._models:
+                self._models[name] = _Model(self._archive.read(name) if self._archive else ())
+            return self._models[name]
+
+    def _watched(self) -> list[str]:
+        with self._lock:
+            exposed = {name: model for name, model in self._models.items() if model.exposes}
+        is_few = len(exposed) <= _MOST_WATCHED
+        return [name for name, model in exposed.items() if is_few or time.monotonic() < model.reloading_until]
 
     def _take(self, name: str, readings: list[Statistics], asked_at: float, loads: Mapping[str, Load] = {}) -> None:
         if (sent := self._server.sent.take(name, asked_at)) is None:
             return
-        self._catch_up(name)
-        versions = {each.version: each for each in readings}
-        for episode in self._open(name):
-            if episode.is_served and episode.version not in versions:
-                self._put(name, episode, replace(episode, is_served=False).timed(time.time()))
+        model, versions = self._models[name], {each.version: each for each in readings}
+        model.catch_up()
+        for episode in model.served:
+            if episode.version not in versions:
+                model.put(episode, episode.logged(Event(time.time(), "nothing")))
         newest, is_reloaded = max(versions, key=int, default=""), False
         for version, counters in versions.items():
             own = Counter({each: n for each, n in sent.items() if (each.version or newest) == version})
             with _unless_refused():
                 is_reloaded |= self._count(counters, own, loads.get(version))
-        counted = [each.load for each in self._open(name) if each.is_served]
-        if len(counted) == len(readings) and all(load.counters in readings and not load.owed for load in counted):
-            self._settled[name] = readings, time.time()
+        while model.others_probes:
+            probes, model.saved = model.others_probes.pop(), None
+            for episode in model.open:
+                model.put(episode, episode.less(probes.get(episode.version, {})))
+        counted = [each.load.counters for each in model.served if not each.load.owed]
+        model.settled = readings if all(each in counted for each in readings) else None
         if is_reloaded:
             self._save(name)
 
     def _count(self, counters: Statistics, sent: Counter[Sent], served: Load | None) -> bool:
         """Returns whether the model has been reloaded."""
         name, version, now = counters.name, counters.version, time.time()
-        before = episode = next((each for each in self._open(name) if each.version == version), None)
-        if episode is None:
-            load = self._new_load(name, version)
-            episode = Episode(version, load, now, self._when_loaded(counters), load.is_tensorrt)
-        elif counters.is_reset_since(episode.load.counters):
-            episode = episode.reloaded(self._new_load(name, version))
-        else:
-            if counters.requests and not episode.load.counters.requests:
-                served = self._new_load(name, version)
-            if served and served.kind != episode.load.kind:
-                episode = episode.reloaded(served)
+        model = self._models[name]
+        before = next((each for each in model.open if each.version == version), None)
+        episode = before or Episode(version, now, self._when_loaded(counters))
+        last = episode.load.counters
+        is_reset = before is None or counters.is_reset_since(last)
+        if is_reset or not episode.is_served or (counters.requests and not last.requests):
+            served = self._new_load(name, version)
+        if served and (is_reset or served.kind != episode.load.kind):
+            episode = episode.reloaded(served)
+        elif not episode.is_served:
+            episode = episode.served(now)
+        if served:
+            model.unsure_since = 0.0 if counters.requests else now
+        elif counters != last or not counters.requests:  # A little traffic can hide a reset.
+            model.unsure_since = model.unsure_since or now
         load = episode.load.after(counters, sent, now)
         if sent or episode.load.owed:
-            self._note_probes(name, episode, load)
-        if served:
-            self._unconfirmed.pop(name, None)
-        elif name in self._suspects and (counters != episode.load.counters or not counters.requests):
-            self._unconfirmed[name] = None
-        self._put(name, before, replace(episode, load=load).served().timed(now))
+            by_limit = model.probes.setdefault(version, {})
+            by_limit[load.engine_limit] = by_limit.get(load.engine_limit, Usage()) + episode.load.probes_until(load)
+        model.put(before, replace(episode, load=load))
         return before is not None and before.load.seen_at != load.seen_at
-
-    def _note_probes(self, name: str, episode: Episode, after: Load) -> None:
-        """They are what a process that knew nothing of them would have counted besides."""
-        unaware, ours = replace(episode.load, owed={}).after(after.counters, Counter(), 0).usage, after.usage
-        probes = Usage(Counter(unaware.rows) - Counter(ours.rows), unaware.further_rows - ours.further_rows)
-        by_limit = self._probes.setdefault(name, {}).setdefault(episode.version, {})
-        by_limit[after.engine_limit] = by_limit.get(after.engine_limit, Usage()) + probes
 
     def _when_loaded(self, model: Statistics) -> float | None:
         return None if self._loaded_at is None else self._loaded_at.get((model.name, model.version), time.time())
@@ -294,67 +324,37 @@ class Recorder:
         load = Load(config.max_batch_size, uses_tensorrt(config), queue_policy(config).merges, time.time())
         return replace(load, is_splitter=True, piece_size=piece_size(config)) if engine_behind(config) else load
 
-    def _watched(self) -> list[str]:
-        with self._lock:
-            exposed = [name for name in self._suspects if any(each.exposes for each in self._open(name))]
-        if len(exposed) <= _MOST_WATCHED:
-            return exposed
-        return [name for name in exposed if time.monotonic() < self._reloading_until.get(name, 0)]
-
-    def _catch_up(self, model: str) -> None:
-        """With the readings that were passed over."""
-        if settled := self._settled.pop(model, None):
-            for each in filter(lambda each: each.is_served, self._open(model)):
-                self._put(model, each, replace(each, load=replace(each.load, read_at=settled[1])))
-
-    def _open(self, model: str) -> list[Episode]:
-        return [each for each in self._episodes.get(model, ()) if each.ended_at is None]
-
-    def _put(self, model: str, old: Episode | None, *new: Episode) -> None:
-        self._episodes[model] = bounded([*(each for each in self._episodes[model] if each is not old), *new])
-        self._unsaved.add(model)
-        if any(each.safe_size is not None for each in self._open(model)):
-            self._suspects.add(model)
-        else:
-            self._suspects.discard(model)
-
     def _save(self, name: str, always: bool = False) -> None:
-        if self._archive is None or name not in self._episodes:
+        if self._archive is None or (model := self._models.get(name)) is None:
             return
         if (others := self._archive.others_probes(name)) is not None:
+            model.others_probes.append(others)
+            model.settled = None
             self.read(name, reread_config=False)
-            for episode in self._open(name):
-                corrected = episode
-                for limit, probes in others.get(episode.version, {}).items():
-                    corrected = corrected.less(limit, probes)
-                self._put(name, episode, corrected)
-        if always or others is not None or _gist(self._episodes[name]) != self._saved[name]:
-            self._catch_up(name)
-            episodes = tuple(
-                replace(each, most_exposed=max(each.most_exposed, each.exposed_rows or 0))
-                for each in self._episodes[name]
-            )
-            self._archive.write(name, episodes, self._probes.pop(name, {}) if always else {})
-            self._episodes[name], self._saved[name] = episodes, _gist(episodes)
-        self._unsaved.discard(name)
+        if always or model.gist != model.saved:
+            model.catch_up()
+            for each in model.episodes:
+                if (each.exposed_rows or 0) > each.most_exposed:
+                    model.put(each, replace(each, most_exposed=each.exposed_rows or 0))
+            self._archive.write(name, model.episodes, model.probes if always else {})
+            model.saved, model.probes = model.gist, {} if always else model.probes
 
 
 def _gist(episodes: Sequence[Episode]) -> object:
     """What is worth a write."""
-    return sorted(
+    return {
         (
             each.version,
-            each.load.seen_at,
-            each.is_served,
-            each.was_quarantined,
-            str(each.safe_size),
+            each.log[-1:],
+            each.quarantined_at,
+            each.safe_size,
             each.exposes and each.load.usage.rows_above(0),
             # No check runs under a fallback, so its pace is saved whenever it has doubled.
-            int((each.load.usage.rows_per_second() or (0, 0))[1]).bit_length() * each.has_fallback,
+            each.has_fallback and int((each.load.usage.rows_per_second() or (0, 0))[1]).bit_length(),
         )
         for each in episodes
         if each.identified_load or each.safe_size is not None
-    )
+    }
 
 
 @contextmanager

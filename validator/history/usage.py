@@ -49,6 +49,10 @@ class Usage:
             (*self.gaps, *other.gaps)[-_MOST_GAPS:],
         )
 
+    def __sub__(self, other: Usage) -> Usage:
+        rows = Counter(self.rows) - Counter(other.rows)
+        return replace(self, rows=rows, further_rows=self.further_rows - other.further_rows)
+
     def rows_above(self, size: int) -> int:
         return sum(rows for ran_at, rows in self.rows.items() if ran_at > size)
 
@@ -115,6 +119,11 @@ class Load:
             sent_at=now if sent else self.sent_at,
             used_at=now if rows and self.read_at else self.used_at,
         )
+
+    def probes_until(self, after: Load) -> Usage:
+        """What a process that knew nothing of our probes would have counted besides."""
+        ours = replace(self, owed={}).after(after.counters, Counter(), 0).usage - after.usage
+        return Usage(ours.rows, ours.further_rows)
 
     def unwatched(self) -> Load:
         """Nobody has read its statistics for a while, in which clients may have sent anything."""

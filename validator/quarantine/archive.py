@@ -1,6 +1,5 @@
 """Each model's episodes, in a small file of its own, so that saving one needs neither the lock nor the others."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -8,26 +7,27 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from validator.errors import StorageError, UsageError
 from validator.history.episode import Episode
+from validator.history.format_1 import episode_from
 from validator.history.recorder import Probes
 from validator.quarantine.repositories import key_for
-from validator.quarantine.state import codec
 from validator.quarantine.state.record import Key
 from validator.quarantine.state.store import Store
 from validator.settings import Settings
 from validator.system.files import Stamp, require_outside, stamp
+from validator.system.stored import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 
 _FOLDER = "history"
 _NEWS = "history.changed"
 """A command replaces this file too, so that the sidecar need not look at every history."""
-_FORMAT = 1
+_FORMAT = 2
 _MOST_FILES = 4096
 _LATEST_TIME = 2e11
 """Before the year 9999, where dates end."""
@@ -51,7 +51,6 @@ class HistoryFiles:
         self._stamps: dict[str, Stamp | None] = {}
         self._news, self._news_stamp = self._store.folder / _NEWS, stamp(self._store.folder / _NEWS)
         self._problem = ""
-        self._path = functools.lru_cache(_MOST_FILES)(self._path_of)
 
     @staticmethod
     def for_check(settings: Settings) -> "HistoryFiles":
@@ -82,7 +81,9 @@ class HistoryFiles:
             require_outside("--state-dir", self._store.folder, self._settings.repository)
             if not path.exists():
                 _make_room(self._store.subfolder(_FOLDER))
-            content = json.dumps(history, default=codec.plain).encode()
+            elif _is_newer(path):
+                raise StorageError(f"{path} is from a newer triton-validator; upgrade this one")
+            content = json.dumps(to_plain(history)).encode()
             temporary = path.with_suffix(f".{uuid.uuid4().hex[:8]}")
             self._store.replace_file(path, content, temporary)
             if not self._is_sidecar:
@@ -97,7 +98,7 @@ class HistoryFiles:
         self._stamps[model] = stamp(self._path(model))
         return _decoded(self._path(model))
 
-    def _path_of(self, model: str) -> Path:
+    def _path(self, model: str) -> Path:
         return self._store.folder / _FOLDER / f"{_digest(model)}-{_digest(same_triton(self._settings.triton))}.json"
 
 
@@ -112,12 +113,16 @@ def same_triton(address: str) -> str:
 
 def _decoded(path: Path) -> ModelHistory | None:
     try:
-        history: ModelHistory = codec.build(ModelHistory, json.loads(path.read_bytes(), object_hook=_in_range))
+        fields = json.loads(path.read_bytes(), object_hook=_in_range)
+        if fields["format"] > _FORMAT:
+            raise ValueError(f"it is in format {fields['format']}, from a newer triton-validator")
+        if fields["format"] == 1:
+            history = from_plain(ModelHistory, {**fields, "episodes": []})
+            history = replace(history, episodes=tuple(map(episode_from, fields["episodes"])))
+        else:
+            history = from_plain(ModelHistory, fields)
         if not all(re.fullmatch(r"[0-9]{1,19}", each.version) for each in history.episodes):
             raise ValueError("a version is not a number")
-        for result in filter(None, (each.result for each in history.episodes)):
-            for divergence in (result.batch_divergence, result.reference_divergence):
-                float(codec.build(float | None, divergence) or 0)  # A result is decoded without checking its types.
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -126,10 +131,16 @@ def _decoded(path: Path) -> ModelHistory | None:
     return history
 
 
+def _is_newer(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        return bool(json.loads(path.read_bytes())["format"] > _FORMAT)
+    return False
+
+
 def _in_range(fields: dict[str, Any]) -> dict[str, Any]:
     """Times, counts and paces, which are calculated with. A check's errors may be of any size."""
     for key, value in fields.items():
-        is_time = key.endswith("_at") or key in ("start", "end")
+        is_time = key.endswith("_at") or key in ("at", "start", "end")
         is_figure = (is_time or key.isdecimal() or key == "further_rows") and isinstance(value, int | float)
         if is_figure and value and not (0 < value < _LATEST_TIME if is_time else 1e-30 < abs(value) < 1e30):
             raise ValueError(f"`{key}` is out of range")

@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from validator.buckets.paths import shown, url_of
-from validator.history.episode import Episode, by_interest
+from validator.history.episode import Episode, Event, by_interest
 from validator.history.impact import callers_of
-from validator.history.usage import Load, Usage
+from validator.history.usage import Usage
 from validator.quarantine.archive import histories, same_triton
 from validator.quarantine.rules.findings import finding_about
 from validator.quarantine.state.record import LIMITING, Finding, Key, Quarantine, State
-from validator.quarantine.state.status import FOLDER_GONE, belonging_to, status_of
+from validator.quarantine.state.status import belonging_to, status_of
 from validator.quarantine.state.store import Store, timestamp
 from validator.report.advice import quarantine_command
+from validator.results.checks import GapKind
 from validator.results.impact import Callers
 from validator.results.incident import Command, Cost, Incident, Interval, Pace
 
 _MOST_CHANGES = 40
-_UNWATCHED = Load(0, False, False, 0.0)
+_MOST_EXPOSURES = 16
 
 
 def find_incident(state_dir: Path, model: str, triton: str | None, version: str | None) -> Incident | None:
@@ -54,7 +55,10 @@ def find_incident(state_dir: Path, model: str, triton: str | None, version: str 
     found = finding_about(findings, episode.result) if episode.result and episode.is_faulty else None
     if found and found.since < begins:
         episode = replace(episode, detected_at=found.since)
-    story = _Story(key, episode, record, finding, state_dir.absolute(), begins)
+    if (undone_at := _undone_at(episode, record, finding)) and record:
+        log = (*episode.log, Event(undone_at, "engine"))
+        episode = replace(episode, log=log, quarantined_at=episode.quarantined_at or record.desired.since)
+    story = _Story(key, episode, record, finding, state_dir.absolute(), begins, undone_at)
     changes = _changes(store, model, story, [each for _, each in others])
     unknown = [*story.unknowns(), *(_mention(*each) for each in others)]
     if len(changes) > _MOST_CHANGES:
@@ -68,7 +72,30 @@ def members_to_ask_about(state_dir: Path, ensemble: str) -> list[str]:
 
 
 def _is_counted(episode: Episode) -> bool:
-    return episode.load is not _UNWATCHED
+    return bool(episode.by_limit)
+
+
+def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
+    if not (record and record.held):
+        return False
+    measure = record.measure or record.desired.wanted
+    return measure.action not in LIMITING or not episode.is_unsafe(measure.limit)
+
+
+def _undone_at(episode: Episode, record: Quarantine | None, finding: Finding | None) -> float | None:
+    """When the state gave up a containment that the log still shows, as by a release with no Triton."""
+    is_contained = len(episode.turns) % 2 == 1 and _is_counted(episode) and not episode.ended_at
+    if (
+        not (record and is_contained)
+        or record.desired.proven
+        or record.status.folder_gone
+        or _is_enough(record, episode)
+    ):
+        return None
+    effect, changed_at = record.status.effect, record.applied.changed_at or episode.load.read_at
+    may_be_back = effect == "pending" and (episode.is_served or finding or not episode.is_faulty)
+    is_unread = effect == "served" and episode.is_served and episode.load.read_at < changed_at
+    return changed_at if may_be_back or is_unread else None
 
 
 def _changes(store: Store, model: str, story: "_Story", others: Sequence[Episode]) -> list[dict[str, str]]:
@@ -91,11 +118,11 @@ def _without_history(state: State, model: str, episodes: Sequence[Episode]) -> I
     findings = [each for each in state.findings if each.key.model == model and each.result.verdict.faulty]
     for finding in () if any(each.is_faulty for each in episodes) else findings:
         result, since = finding.result, finding.since
-        episode = Episode(result.version, _UNWATCHED, since, engine_sha256=result.engine_sha256, detected_at=since)
-        yield finding.key, replace(episode.judged(result, since), is_served=finding.current)
+        episode = Episode(result.version, since, engine_sha256=result.engine_sha256, result=result, detected_at=since)
+        yield finding.key, episode if finding.current else episode.logged(Event(since, "nothing"))
     for record in () if findings or any(each.safe_size is not None for each in episodes) else state.quarantines:
         if record.model == model and not record.is_only_cache:
-            yield record.key, Episode("", _UNWATCHED, record.desired.since, safe_size=record.desired.wanted.limit)
+            yield record.key, Episode("", record.desired.since, kept_size=record.desired.wanted.limit)
 
 
 def _mention(key: Key, episode: Episode) -> str:
@@ -112,6 +139,7 @@ class _Story:
     state_dir: Path
     begins: float
     """The record of this model on this Triton."""
+    undone_at: float | None
 
     @property
     def held_earlier(self) -> float | None:
@@ -131,36 +159,40 @@ class _Story:
 
     @property
     def is_measure_enough(self) -> bool:
-        if not (self.record and self.record.held):
-            return False
-        measure = self.record.measure or self.record.desired.wanted
-        return measure.action not in LIMITING or not self.episode.is_unsafe(measure.limit)
+        return _is_enough(self.record, self.episode)
 
     @property
-    def undone_at(self) -> float | None:
-        """When the state gave up a containment that the record still shows, as by a release with no Triton."""
-        episode, record = self.episode, self.record
-        if not record or record.desired.proven or self.is_measure_enough or not _is_counted(episode):
-            return None
-        if episode.safe_size is None or episode.ended_at or episode.exposes or record.status.detail == FOLDER_GONE:
-            return None
-        effect, changed_at = record.status.effect, record.applied.changed_at or episode.load.read_at
-        may_be_back = effect == "pending" and (episode.is_served or self.finding or not episode.is_faulty)
-        is_unread = effect == "served" and episode.is_served and episode.load.read_at < changed_at
-        return changed_at if may_be_back or is_unread else None
+    def serves_engine(self) -> bool:
+        return all(each.serves == "engine" for each in self.episode.log[-1:]) and not self.episode.ended_at
+
+    @property
+    def is_kept_safe(self) -> bool:
+        if _is_counted(self.episode):
+            return not self.episode.exposes
+        return bool(self.record and status_of(self.record).in_effect and self.is_measure_enough)
+
+    @property
+    def is_unsettled(self) -> bool:
+        """It is kept to a safe size that rests on an unfinished check."""
+        episode, is_withdrawn = self.episode, self.record and self.record.action in ("fallback", "unload")
+        is_open = bool(episode.result and episode.is_faulty and episode.result.has_gap(GapKind.OPEN))
+        return is_open and self.serves_engine and self.is_kept_safe and not is_withdrawn
 
     @property
     def state(self) -> str:
-        episode, record = self.episode, self.record
-        if episode.safe_size is None:
+        if self.episode.safe_size is None:
             return "no_fault"
-        if self.undone_at:
-            return "exposed"
-        is_gone = not episode.is_served or episode.has_fallback
-        if episode.ended_at or (is_gone and not (record and record.held)):
+        if self.episode.ended_at or not (self.serves_engine or (self.record and self.record.held)):
             return "over"
-        is_held = record and status_of(record).in_effect and self.is_measure_enough
-        return "exposed" if (episode.exposes if _is_counted(episode) else not is_held) else "contained"
+        return "contained" if self.is_kept_safe and not self.is_unsettled else "exposed"
+
+    @property
+    def exposures(self) -> tuple[tuple[Interval, ...], int]:
+        """The latest since it was first contained, and how many came before those."""
+        turns = self.episode.turns
+        spans = list(map(Interval, turns[1::2], [*turns[2::2], self.episode.ended_at]))
+        excess = max(0, len(turns[2::2]) - _MOST_EXPOSURES)
+        return tuple(spans[excess:]), self.episode.dropped_exposures + excess
 
     @property
     def guessed_rows(self) -> int:
@@ -176,7 +208,8 @@ class _Story:
 
     def incident(self) -> Incident:
         episode, usage, counted, partial = self.episode, self.episode.uncontained, self.has_counts, self.is_partial
-        again = episode.exposed_again_at or self.undone_at
+        contained_at = None if self.is_unsettled else next(iter(episode.turns), None)
+        exposures, _ = self.exposures
         has_doubt = partial or self.undone_at or usage.gaps or self.guessed_rows
         saw_containment = not partial or (not self.held_earlier and any(map(episode.is_unsafe, episode.by_limit)))
         return Incident(
@@ -192,9 +225,9 @@ class _Story:
             first_seen_at=None if partial else episode.first_seen_at,
             last_healthy_at=episode.last_healthy_at,
             detected_at=episode.detected_at,
-            contained_at=episode.contained_at if saw_containment else None,
-            exposed_again_at=None if episode.ended_at else again,
-            exposed_again=episode.past_exposures + ((Interval(again, episode.ended_at),) if again else ()),
+            contained_at=contained_at if saw_containment else None,
+            exposed_again_at=next((each.start for each in exposures if each.end is None), None),
+            exposed_again=exposures,
             ended_at=episode.ended_at,
             counted_at=episode.load.read_at or episode.ended_at,
             client_rows=usage.rows_above(0) if counted else None,
@@ -212,6 +245,8 @@ class _Story:
 
     def unknowns(self) -> Iterator[str]:
         episode = self.episode
+        if self.is_unsettled:
+            yield "Its check left some cases for later. Until `serve` has tried those, the safe size may be too high."
         if not _is_counted(episode):
             yield "No sidecar or command has recorded Triton's statistics for this engine, so nothing is counted."
             return
@@ -233,8 +268,8 @@ class _Story:
             )
         elif self.state == "exposed":
             yield f"Rows since our last reading, at {timestamp(episode.load.read_at)}, are not counted yet."
-        if episode.dropped_exposures:
-            yield f"The timeline leaves out the {episode.dropped_exposures:,} earliest times that it was exposed again."
+        if left_out := self.exposures[1]:
+            yield f"The timeline leaves out the {left_out:,} earliest times that it was exposed again."
         if episode.split_rows:
             yield (
                 f"{episode.split_rows:,} rows went through a split that did not contain the fault. "
@@ -294,6 +329,8 @@ class _Story:
             where = ["--repository", shown(self.key.repository)] if self.key.repository else []
             check = self._command("check", f"--model={self.key.model}", "--triton", self.key.triton, *where)
             yield Command("Give it a reference, and see whether single rows are right", check)
+        elif self.is_unsettled:
+            yield Command("Let `serve` finish its check, and see what it found", self._command("status"))
         elif state == "exposed" and self.is_measure_enough:
             yield Command("See what keeps the quarantine from taking effect", self._command("status"))
         elif (state == "exposed" and self.episode.is_faulty) or (

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from validator.errors import Refused
@@ -65,7 +66,7 @@ def awaiting_release(change: Change) -> Iterator[Done]:
     if not change.lagging and _hides_an_engine(change, record.measure):
         yield pending(change, f"The split is in effect, but {_HIDDEN}.")
     if record.applied.second_folders and not (record.measure or change.file):
-        yield pending(change, FOLDER_GONE)
+        yield Done(replace(pending(change, FOLDER_GONE).status, folder_gone=True))
 
 
 def is_amended(file: ConfigFile) -> bool:

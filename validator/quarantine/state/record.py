@@ -157,6 +157,8 @@ class Status:
     """For each file that could not be written, its patch."""
     on_trial: bool = False
     """The engine may be a new one, so it is left alone until it has been checked."""
+    folder_gone: bool = False
+    """Triton serves a released split from memory, and no file can bring the engine back."""
 
 
 @dataclass(frozen=True)
