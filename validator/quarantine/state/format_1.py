@@ -10,6 +10,10 @@ from validator.results.format_1 import under_quarantine
 from validator.system.stored import to_plain
 
 _ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+_FOLDER_GONE = (
+    "Its folder is gone, and Triton still serves the split from memory. "
+    "Release again once it is unloaded, or its folder is back."
+)
 
 _Fields = Mapping[str, Any]
 
@@ -27,7 +31,7 @@ def imported(document: _Fields) -> dict[str, Any]:
 
 
 def _quarantine(flat: _Fields) -> dict[str, Any]:
-    flat = {**flat, "had_fault": bool(flat.get("results"))}
+    flat = {**flat, "had_fault": bool(flat.get("results")), "folder_gone": flat.get("detail") == _FOLDER_GONE}
     if flat.get("detail") == _ON_TRIAL:
         flat = {**flat, "detail": "", "on_trial": True}
     return dict.fromkeys(("key", "desired", "applied", "status"), flat)
