@@ -1,5 +1,6 @@
 """What the recorder costs, and which readings it trusts. Triton is a table of counters."""
 
+import copy
 import threading
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from tests.history.test_counting import FAULTY, ran
 from validator.history.recorder import Recorder
 from validator.quarantine import archive
 from validator.quarantine.archive import HistoryFiles
+from validator.quarantine.state.store import Store
 from validator.settings import Settings
 from validator.triton.sent import SentLog
 
@@ -83,6 +85,21 @@ def test_idle_models_cost_no_call_to_triton_and_one_to_the_disk(start, monkeypat
     monkeypatch.setattr(archive, "stamp", stamped.append)
     look(server, recorder)
     assert (server.calls, len(stamped)) == ({}, 1)
+
+
+def test_the_counter_waits_for_the_probes_of_a_command_that_is_at_work(start, tmp_path):
+    server, sidecar = start()
+    other = copy.copy(server)
+    other.sent = SentLog()
+    _, command = start(server=other, is_sidecar=False)
+    with Store(tmp_path).locked(wait=0):
+        server.run("m0", 4)
+        with other.probing("m0", 8):
+            server.run("m0", 8)
+        look(server, sidecar)
+        command.save_probed()
+    look(server, sidecar)
+    assert sidecar.exposed_rows("m0", "1") == 4
 
 
 def test_many_faults_take_turns_to_show_a_reload_that_traffic_hides(start):

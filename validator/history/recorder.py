@@ -1,7 +1,6 @@
 """Read Triton's statistics into episodes, often enough that a reload loses next to nothing."""
 
 import itertools
-import logging
 import threading
 import time
 from collections import Counter
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
 
-from validator.errors import Refused, TritonError, TritonUnreachable
+from validator.errors import Refused, TritonUnreachable
 from validator.history.episode import Episode, Event, bounded, identified
 from validator.history.impact import cap_impact
 from validator.history.usage import Load, Usage
@@ -20,11 +19,9 @@ from validator.modelconfig.splitting import engine_behind, piece_size
 from validator.modelconfig.traits import uses_tensorrt
 from validator.results import ModelResult, Verdict
 from validator.results.impact import CapImpact
-from validator.triton.configs import ServedConfigs
+from validator.triton.configs import ServedConfigs, unless_refused
 from validator.triton.sent import Sent
 from validator.triton.server import Statistics, TritonServer
-
-log = logging.getLogger(__name__)
 
 _READINGS_A_SECOND = 20
 _MOST_WATCHED = 2
@@ -46,6 +43,9 @@ class Archive(Protocol):
 
     def others_probes(self, model: str) -> Probes | None:
         """None unless another process has written since we did."""
+
+    def awaits_probes(self) -> bool:
+        """Whether a command may be at work."""
 
     def has_news(self) -> bool:
         """Whether a command has written about any model since the last call."""
@@ -118,7 +118,7 @@ class Recorder:
 
         A caller that has the statistics of all models hands them in, with the monotonic time before it asked for them.
         """
-        with self._lock, _unless_refused():
+        with self._lock, unless_refused():
             if readings is None:
                 asked_at, readings = time.monotonic(), self._server.statistics()
             self._loaded_at = {(each.name, each.version): self._when_loaded(each) for each in readings}
@@ -142,7 +142,7 @@ class Recorder:
 
     def read(self, model: str, reread_config: bool = True) -> None:
         """One that never ran has no counters to reset, so it takes `reread_config` to notice its reload."""
-        with self._lock, _unless_refused():
+        with self._lock, unless_refused():
             # The config first: if it is a new one, so are the statistics.
             served = self._model(model).served
             loads = {each.version: self._new_load(model, each.version) for each in served if reread_config}
@@ -249,7 +249,7 @@ class Recorder:
 
     def impact(self, model: str, cap: int, above: Sequence[str] | None = None) -> CapImpact | None:
         """None if the cap lowers nothing, or Triton does not say. `above` has its ensembles, if they are known."""
-        with _unless_refused(), suppress(Refused):
+        with unless_refused(), suppress(Refused):
             if above is None:
                 (configs := ServedConfigs(self._server)).follow(self._server.index())
                 above = ensembles_above(model, configs.members)
@@ -282,7 +282,7 @@ class Recorder:
         newest, is_reloaded = max(versions, key=int, default=""), False
         for version, counters in versions.items():
             own = Counter({each: n for each, n in sent.items() if (each.version or newest) == version})
-            with _unless_refused():
+            with unless_refused():
                 is_reloaded |= self._count(counters, own, loads.get(version))
         while model.others_probes:
             probes, model.saved = model.others_probes.pop(), None
@@ -329,6 +329,8 @@ class Recorder:
     def _save(self, name: str, always: bool = False) -> None:
         if self._archive is None or (model := self._models.get(name)) is None:
             return
+        # The counter never falls, so it must not rise by the probes that a command has yet to hand over.
+        is_final = not (any(each.is_faulty for each in model.episodes) and self._archive.awaits_probes())
         if (others := self._archive.others_probes(name)) is not None:
             model.others_probes.append(others)
             model.settled = None
@@ -336,10 +338,10 @@ class Recorder:
         if always or model.gist != model.saved:
             model.catch_up()
             for each in model.episodes:
-                if (each.exposed_rows or 0) > each.most_exposed:
+                if is_final and (each.exposed_rows or 0) > each.most_exposed:
                     model.put(each, replace(each, most_exposed=each.exposed_rows or 0))
             self._archive.write(name, model.episodes, model.probes if always else {})
-            model.saved, model.probes = model.gist, {} if always else model.probes
+            model.saved, model.probes = model.gist if is_final else None, {} if always else model.probes
 
 
 def _gist(episodes: Sequence[Episode]) -> object:
@@ -357,14 +359,3 @@ def _gist(episodes: Sequence[Episode]) -> object:
         for each in episodes
         if each.identified_load or each.safe_size is not None
     }
-
-
-@contextmanager
-def _unless_refused() -> Iterator[None]:
-    """A model may go away during any call. The next reading settles that."""
-    try:
-        yield
-    except TritonUnreachable:
-        raise
-    except TritonError as error:
-        log.debug("no statistics: %s", error)

@@ -68,6 +68,9 @@ class HistoryFiles:
         history = self._read(model)
         return history.probes if history else None
 
+    def awaits_probes(self) -> bool:
+        return self._is_sidecar and self._store.is_locked()
+
     def has_news(self) -> bool:
         before, self._news_stamp = self._news_stamp, stamp(self._news)
         return self._is_sidecar and self._news_stamp != before

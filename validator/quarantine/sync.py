@@ -57,6 +57,8 @@ class Sync:
         self._settings, self._recorder = world.settings, recorder
 
     def run(self, record: Quarantine | None, checked: Checked | None) -> Synced:
+        if record and record.measure:
+            self._expect_reload()
         if record and any(engine.current for engine in self._engines):
             record = record.with_desired(had_fault=True)
         if checked is None:
@@ -120,6 +122,7 @@ class Sync:
             retry_at = now + policy.RETRY_SECONDS * (wanted.action == "fallback")
             return replace(self._keep(asked.with_applied(obstacle=obstacle, retry_at=retry_at)), inaction=Inaction())
         log.warning("quarantining %s: %s. %s", self._name, change.record.measure, self._effects(change))
+        self._expect_reload()
         record, requeue_after = impose(change.record, self._locked, self._world)
         self._locked.update(started=started)
         return Synced(record, requeue_after, Inaction(), record.applied.explicit and record.status.effect == "served")
@@ -161,6 +164,10 @@ class Sync:
             asked = prepare(asked, self._locked.state, self._world).record
             self._locked.audit(self._name, "release, with the response cache off", why)
         return Synced(*reconcile(asked, self._locked, self._world))
+
+    def _expect_reload(self) -> None:
+        if self._recorder and not self._settings.dry_run:
+            self._recorder.expect_reload(self._name)
 
     def _effects(self, change: Change) -> str:
         return " ".join([*change.plan.notes, *whom_it_hits(change, self._recorder)])

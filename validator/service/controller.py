@@ -220,8 +220,6 @@ class QuarantineController:
                 record = self._as_seen(name, world)
                 if checked and self._fails_trial(name, checked):
                     world = replace(world, may_be_new=False)
-                if self._recorder and not self._settings.dry_run:
-                    self._recorder.expect_reload(name)
                 synced = Sync(name, self.engines.of(name), locked, world, self._recorder).run(record, checked)
             except Rejected:  # The rollback says why in the record, and when to try again.
                 item.checked = None

@@ -26,8 +26,11 @@ from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
 from validator.quarantine.state.record import Measure, as_bytes
-from validator.quarantine.state.status import FOLDER_GONE
 
+_FOLDER_GONE = (
+    "Its folder is gone, and Triton still serves the split from memory. "
+    "Release again once it is unloaded, or its folder is back."
+)
 _HIDDEN = (
     "a new engine is on disk, and no load brings it while the split serves its copy of the old one. "
     "Run `canary --json REPORT`, then `release --verified REPORT`; or deploy it with its own config"
@@ -66,7 +69,7 @@ def awaiting_release(change: Change) -> Iterator[Done]:
     if not change.lagging and _hides_an_engine(change, record.measure):
         yield pending(change, f"The split is in effect, but {_HIDDEN}.")
     if record.applied.second_folders and not (record.measure or change.file):
-        yield Done(replace(pending(change, FOLDER_GONE).status, folder_gone=True))
+        yield Done(replace(pending(change, _FOLDER_GONE).status, folder_gone=True))
 
 
 def is_amended(file: ConfigFile) -> bool:

@@ -11,10 +11,6 @@ from validator.results import ModelResult
 from validator.system.text import naming
 
 _ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
-FOLDER_GONE = (
-    "Its folder is gone, and Triton still serves the split from memory. "
-    "Release again once it is unloaded, or its folder is back."
-)
 _MASKED = "Triton ignores changes to the model's files until this change ends. If it was cut short, run it again."
 
 _Keyed = TypeVar("_Keyed", Quarantine, EngineRecord)

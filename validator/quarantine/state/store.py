@@ -70,6 +70,14 @@ class Store:
         finally:
             os.close(lock)
 
+    def is_locked(self) -> bool:
+        with suppress(OSError), (self.folder / "lock").open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     def write(self, state: State) -> None:
         self.replace_file(self.path, codec.encode(state), self.folder / "state.tmp")
 
