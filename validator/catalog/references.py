@@ -1,6 +1,6 @@
 """Find a model's reference: the one named in the settings, the ONNX file beside the plan, or a sibling model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from validator.catalog.repository import existing_file, model_folder, shadow_names, versions_on_disk
@@ -10,7 +10,7 @@ from validator.modelconfig import ConfigError, config_path, read_config
 from validator.modelconfig.splitting import engine_behind
 from validator.modelconfig.traits import is_onnx, model_file_name, uses_tensorrt
 from validator.settings import Settings
-from validator.triton.server import IndexEntry, TritonServer
+from validator.triton.server import TritonServer
 
 
 def reference_file(settings: Settings, name: str, version: str) -> Path | None:
@@ -40,10 +40,10 @@ def onnx_file(settings: Settings, name: str, version: str) -> Path | None:
     return existing_file(folder / version / file_name)
 
 
-def sibling_shadow(server: TritonServer, index: Sequence[IndexEntry], name: str, version: str) -> ServedModel | None:
-    newest = _ready_versions(index, name)[-1:] in ([version], [])
+def sibling_shadow(server: TritonServer, name: str, version: str) -> ServedModel | None:
     for sibling in shadow_names(name):
-        if chosen := _matching_version(_ready_versions(index, sibling), version, newest):
+        served = server.versions(sibling)
+        if served and (chosen := _matching_version(served, version, server.versions(name)[-1:] in ([version], []))):
             shadow = served_model(server, sibling, chosen)
             if is_onnx(shadow.config) and not uses_tensorrt(shadow.config):
                 return shadow
@@ -51,7 +51,7 @@ def sibling_shadow(server: TritonServer, index: Sequence[IndexEntry], name: str,
 
 
 def named_shadow(server: TritonServer, name: str, wanted: str | None, engine_version: str) -> ServedModel:
-    ready = _ready_versions(server.index(), name)
+    ready = server.versions(name)
     chosen = _matching_version(ready, wanted or engine_version, newest=wanted is None)
     if chosen is None:
         which = f"version {wanted} of {name}" if wanted else name
@@ -75,7 +75,3 @@ def _matching_version(available: Collection[str], version: str, newest: bool) ->
     if version in available:
         return version
     return max(available, key=int, default=None) if newest else None
-
-
-def _ready_versions(index: Sequence[IndexEntry], name: str) -> list[str]:
-    return sorted((entry.version for entry in index if entry.name == name and entry.ready), key=int)

@@ -19,7 +19,7 @@ def settled_by_other_versions(server: TritonServer, served_as: str, result: Mode
         return result
     row = evidence.row
     one = one_row(evidence.inputs, row)
-    for version in (version for name, version in server.ready() if name == served_as and version != result.version):
+    for version in (version for version in server.versions(served_as) if version != result.version):
         with suppress(TritonError, InferenceError, KeyError):
             alone = _answer(server, served_as, version, one, evidence)[0]
             if _is_alike(alone, evidence.outputs[evidence.output][row]):

@@ -71,9 +71,7 @@ def _open(
             raise ReferenceUnusable("`reference` names the model itself; name its ONNX source or another version")
         return _shadow(host, own, settings, path, file)
     # A sibling that Triton already holds costs no more GPU memory, unlike our own copy of its file.
-    if not (named or onnx_file(settings, name, version)) and (
-        shadow := sibling_shadow(server, server.index(), name, version)
-    ):
+    if not (named or onnx_file(settings, name, version)) and (shadow := sibling_shadow(server, name, version)):
         return _shadow(server, shadow, settings, path, file)
     if path and not os.access(path, os.R_OK):
         raise ReferenceUnusable(f"{shown(path)} is missing or cannot be read; correct `reference`, or mount it")

@@ -156,6 +156,12 @@ class TritonServer:
         """The name and version of all that is served."""
         return [(each.name, each.version) for each in self.statistics()]
 
+    def versions(self, name: str) -> list[str]:
+        """Those that are served, oldest first."""
+        with suppress(NotServed):
+            return sorted((each.version for each in self.statistics(name)), key=int)
+        return []
+
     def config(self, name: str, version: str = "", timeout: float | None = None) -> ModelConfig:
         """The config as served, after auto-completion."""
         return self._call("ModelConfig", service_pb2.ModelConfigRequest(name=name, version=version), timeout).config

@@ -56,7 +56,6 @@ def unmask(locked: LockedState, change: Change) -> None:
 
 
 def unload_own(locked: LockedState, triton: TritonControl, change: Change, name: str, member: str) -> None:
-    versions = [version for each, version in triton.server.ready() if each == name]
-    if versions:
+    if versions := triton.server.versions(name):
         hold_place(locked, triton, change, name, member, versions)
     triton.unload(name, change.settings.timeout)
