@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
-from validator.check.table import MOST_ROUNDS, Answer, Kind, Need, Probe, Table, rows_of
+from validator.check.table import MOST_ROUNDS, Answer, Kind, Need, Probe, Setup, Table, rows_of
 from validator.judge.limits import Limits, repeat_limit
 from validator.judge.outputs import Statistic
 from validator.judge.weigh import Grade, Reading, is_fault, weigh, weigh_unconfirmed
@@ -62,12 +62,13 @@ def _one_at_a_time(table: Table, limits: Limits) -> Asking[CheckResult]:
     if not reading.grade:
         return CheckResult(Outcome.PASSED, reading=reading)
     few = _ANSWERS_OF_AN_INSTANCE * instances
-    keeps_changing = _samples_that_keep_changing(few, repeats, limits) >= min(2, table.available)
-    if keeps_changing or _is_confirmed(reading, repeats, limits):
+    changing = _samples_that_keep_changing(few, repeats, limits, table.setup)
+    if changing >= min(2, table.available) or _is_confirmed(reading, repeats, limits):
         return _unstable(reading, table)
     for number in range(MOST_ROUNDS if reading.error > reading.limit.fault else 1):
         yield [table.alone(sample, "repeat", turn) for sample in table.round(number) for turn in range(2)]
-    yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in range(few + POOL) for sample in samples]
+    turns = range((few + POOL) * (MOST_ROUNDS if changing else 1))  # A second witness to a rare slip takes longer.
+    yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in turns for sample in samples]
     result = doubt("when a request is sent again", reading, "set `limits.batch`", setup)
     return replace(result, intermittent=(yield from intermittent(table, repeats, limits)))
 
@@ -78,13 +79,19 @@ def _is_confirmed(reading: Reading, repeats: Sequence[Answer], limits: Limits) -
     return is_fault(reading) and (wrong >= _LEAST_SHARE * len(repeats) or not any(each.clients for each in repeats))
 
 
-def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Limits) -> int:
-    """They have had more than a few answers, with the first. Only whole rows count, as a tie moves a part far."""
+def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Limits, setup: Setup) -> int:
+    """They have had more than a few answers, or the first has come back. Only whole rows count: a tie moves a part."""
     whole = {key: limit for key, limit in limits.items() if key.statistic is Statistic.WHOLE}
-    variants = defaultdict(set)
-    for row in rows_of(each for each in repeats if each.looks_off(whole)):
-        variants[row.sample].add(row.variant)
-    return sum(len(seen - {0}) >= few for seen in variants.values())
+    # A swap of kernels is never undone, so only another instance or a merge explains a return.
+    may_return = setup.instances > 1 or any(each.clients for each in repeats)
+    variants, returned = defaultdict(set), set()
+    for answer, row in zip(repeats, rows_of(repeats), strict=True):
+        if answer.looks_off(whole):
+            variants[row.sample].add(row.variant)
+        elif row.sample in variants and not may_return and not any(row.difference.errors.values()):
+            returned.add(row.sample)
+    returned &= set(range(setup.pool))  # A later sample's first answer may have been let go, and asked for anew.
+    return sum(sample in returned or len(seen - {0}) >= few for sample, seen in variants.items())
 
 
 def _unstable(reading: Reading, table: Table) -> CheckResult:
