@@ -63,7 +63,7 @@ def test_each_check_closes_a_case_and_names_the_rest_until_the_next_load(checks)
     assert [(64, 96) in shapes(each) for each in (first, second)] == [False, True]
     assert (first.verdict, "Not checked: x [64, 96]" in first.reason) == ("healthy", True)
     sidecar.server.unload("m")
-    wait_until(lambda: not sidecar.server.ready())
+    wait_until(lambda: not sidecar.server.versions("m"))
     sidecar.server.load("m")
     assert still_open(check()) == still_open(first)
 

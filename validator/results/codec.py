@@ -50,7 +50,7 @@ def result_json(result: ModelResult) -> dict[str, Any]:
         "details": list(result.details),
         "gaps": [{"what": gap.what, "why": gap.why, "kind": gap.kind.value} for gap in result.gaps],
         "checks": [
-            {**asdict(each), "result": each.result.value, "error": _finite(each.error), "limit": _finite(each.limit)}
+            {**vars(each), "result": each.result.value, "error": _finite(each.error), "limit": _finite(each.limit)}
             for each in result.checks
         ],
         "covered": [

@@ -152,10 +152,6 @@ class TritonServer:
     def index(self) -> list[IndexEntry]:
         return self.look().entries
 
-    def ready(self) -> list[tuple[str, str]]:
-        """The name and version of all that is served."""
-        return [(each.name, each.version) for each in self.statistics()]
-
     def versions(self, name: str) -> list[str]:
         """Those that are served, oldest first."""
         with suppress(NotServed):

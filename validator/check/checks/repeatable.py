@@ -67,7 +67,7 @@ def _one_at_a_time(table: Table, limits: Limits) -> Asking[CheckResult]:
         return _unstable(reading, table)
     for number in range(MOST_ROUNDS if reading.error > reading.limit.fault else 1):
         yield [table.alone(sample, "repeat", turn) for sample in table.round(number) for turn in range(2)]
-    turns = range((few + POOL) * (MOST_ROUNDS if changing else 1))  # A second witness to a rare slip takes longer.
+    turns = range((few + POOL) * (MOST_ROUNDS if changing else 1))  # A rare slip takes long to hit a second sample.
     yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in turns for sample in samples]
     result = doubt("when a request is sent again", reading, "set `limits.batch`", setup)
     return replace(result, intermittent=(yield from intermittent(table, repeats, limits)))
