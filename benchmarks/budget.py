@@ -8,10 +8,10 @@ import time
 
 from benchmarks.rig import scratch_triton
 from benchmarks.table import Row
+from validator.core.settings import Settings
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 _TARGET = 0.01

@@ -12,12 +12,12 @@ from benchmarks.busy_report import Start, rows
 from benchmarks.rig import scratch_triton
 from benchmarks.settling import follow
 from benchmarks.table import Row, markdown
+from validator.core.processes import wait_for
+from validator.core.settings import Settings
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.local_triton import LocalTriton
 from validator.demo.toy_model import toy_onnx
 from validator.demo.traffic import fresh_samples, traffic
-from validator.settings import Settings
-from validator.system.waiting import wait_for
 from validator.triton.server import TritonServer
 
 _PATIENCE_SECONDS = 45

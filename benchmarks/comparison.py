@@ -5,7 +5,7 @@ from polygraphy.comparator import IterationResult, SimpleCompareFunc
 
 from benchmarks.rig import MB, side_by_side, unprinted
 from benchmarks.table import Row
-from validator.judge.distance import row_error
+from validator.check.arithmetic.distance import row_error
 
 _TARGET = 50
 

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from validator.cli import main
+from validator.cli.main import main
 
 _KINDS = ("Infer", "Config", "Statistics", "Index", "")
 """How a method's name ends. The last takes all the others."""

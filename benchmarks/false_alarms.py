@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.table import Row, markdown
 from tests.graphs import weights
 from tests.in_process import check_standin
+from validator.core.results import Verdict
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
-from validator.results import Verdict
 
 _LABELS = Path(__file__).parents[1] / "tests/judge/recordings/labels.tsv"
 _WIDTHS = (1, 10, 512)

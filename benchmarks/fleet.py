@@ -14,12 +14,12 @@ from unittest import mock
 
 from benchmarks.counted import create_counts, read_counts
 from benchmarks.rig import scratch_triton
+from validator.core.errors import TritonUnreachable
+from validator.core.processes import start_python
+from validator.core.settings import Settings
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.local_triton import LocalTriton
 from validator.demo.toy_model import toy_config
-from validator.errors import TritonUnreachable
-from validator.settings import Settings
-from validator.system.child import start_python
 from validator.triton.server import TritonServer
 
 Kind = Literal["sound", "divergent", "silent"]

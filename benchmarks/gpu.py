@@ -15,17 +15,17 @@ from benchmarks.rig import side_by_side, unprinted
 from benchmarks.table import Row
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
+from validator.core.results import ModelResult
+from validator.core.settings import Settings
+from validator.core.tensors import Tensors
 from validator.demo.networks import encoder_block
-from validator.engines import why_no_tensorrt
 from validator.engines.builder import build_plan
 from validator.engines.facts import ShapeRange, as_declared
+from validator.engines.inspection import why_no_tensorrt
 from validator.engines.library import toolchain
 from validator.engines.options import BuildOptions
-from validator.results import ModelResult
 from validator.runners.onnx import OnnxReference
 from validator.runners.tensorrt import TensorRTRunner
-from validator.settings import Settings
-from validator.tensors import Tensors
 
 _WHAT = "Verdict on encoder_block on a GPU, against Polygraphy"
 _TARGET = 5

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from benchmarks.rig import MB, WIDE_LIMIT, WIDE_ROW, scratch_triton, write_wide_model
 from benchmarks.table import Row
+from validator.core.errors import ExitCode
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.errors import ExitCode
 
 # A parent's view, ru_maxrss, would include the reference and this process's own size at the fork.
 _CHECK = """
-import atexit, pathlib, validator.cli
+import atexit, pathlib, validator.cli.main
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
-validator.cli.main()
+validator.cli.main.main()
 """
 _WIDE_BYTES = 2 * WIDE_LIMIT * WIDE_ROW * 4
 _CASES = (

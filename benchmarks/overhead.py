@@ -5,13 +5,13 @@ import tritonclient.grpc
 
 from benchmarks.rig import WIDE_LIMIT, WIDE_ROW, client_infer, require, scratch_triton, side_by_side, write_wide_model
 from benchmarks.table import Row
-from validator.catalog.served import served_model
 from validator.check.options import CheckOptions
 from validator.check.server import check_model
-from validator.results import Verdict
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.runners.base import Reference
 from validator.runners.onnx import OnnxReference
-from validator.settings import Settings
+from validator.triton.served import served_model
 from validator.triton.server import TritonServer
 
 _TARGET = 1.5

@@ -11,12 +11,12 @@ from typing import Any
 
 import tritonclient.grpc
 
+from validator.core.results import ModelResult, Verdict
+from validator.core.tensors import Array
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, write_model
-from validator.results import ModelResult, Verdict
-from validator.tensors import Array
 
 MB = 10**6
 WIDE_ROW = 10**6

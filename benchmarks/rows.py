@@ -3,10 +3,10 @@
 from benchmarks.rig import require, scratch_triton
 from benchmarks.table import Row
 from validator.check.server import check_server
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.results import Verdict
-from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 _LIMITS = (1, 8, 16, 33, 64, 256, 1024)

@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.fleet import CountedSidecar, Fleet, scratch_fleet, wait_until
 from benchmarks.rig import side_by_side
 from benchmarks.table import Row, markdown
-from validator.runners.wire import encode
+from validator.triton.wire import encode
 
 _FAULTS = 20
 _CALLERS = 16

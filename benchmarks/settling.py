@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from validator.core.errors import TritonError
 from validator.demo.local_sidecar import LocalSidecar
-from validator.errors import TritonError
 from validator.triton.server import TritonServer
 
 _POLL_SECONDS = 0.1

@@ -9,14 +9,14 @@ import tritonclient.grpc
 
 from benchmarks.rig import WIDE_ROW, client_infer, scratch_triton, side_by_side, write_wide_model
 from benchmarks.table import Row
+from validator.core.settings import Settings
+from validator.core.tensors import Array
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 from validator.demo.traffic import is_spoilt
 from validator.quarantine.manual import by_hand
-from validator.quarantine.state.record import Measure
-from validator.settings import Settings
-from validator.tensors import Array
+from validator.state.record import Measure
 
 _TARGET = 0.8
 _ROWS = 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from validator.tensors import Array
+from validator.core.tensors import Array
 
 _RESAMPLES = 1000
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 PROJECT = Path(__file__).parents[1]
-PAGE = PROJECT / "validator/service/http/runbook.html"
+PAGE = PROJECT / "validator/serve/http/runbook.html"
 _HEAD = """\
 <!doctype html>
 <!-- Generated from docs/runbook.md by docker/generate_runbook.py. Do not edit. -->

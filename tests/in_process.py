@@ -6,12 +6,12 @@ import onnx
 
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions, ignore
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.tensors import Signature
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import toy_onnx
-from validator.onnx_file import graph_signature
-from validator.results import ReferenceInfo
-from validator.settings import Settings
-from validator.tensors import Signature
+from validator.repository.onnx_file import graph_signature
 
 TOY = toy_onnx()
 

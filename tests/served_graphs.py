@@ -3,8 +3,8 @@
 import json
 
 from tests.in_process import served_signature
+from validator.core.tensors import TRITON_NAMES
 from validator.demo.toy_model import write_model
-from validator.tensors import TRITON_NAMES
 
 
 def config_for(graph, limit=8, extra="dynamic_batching {}", instances=1, platform="tensorrt_plan"):

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import tritonclient.grpc
 
+from validator.core.settings import Settings
 from validator.demo.local_triton import LocalTriton
-from validator.settings import Settings
 from validator.triton.server import TritonServer
 
 NO_AUTO_COMPLETE = "--disable-auto-complete-config"

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from validator.demo.toy_model import toy_onnx
-from validator.onnx_file import BadOnnx, self_contained
+from validator.repository.onnx_file import BadOnnx, self_contained
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from validator.errors import TritonUnreachable
-from validator.results import Report
+from validator.core.errors import TritonUnreachable
+from validator.core.results import Report
 
 
 def check_triton(triton: str | None = None, *, config: Path | str | None = None, **settings: Any) -> Report:
@@ -13,9 +13,9 @@ def check_triton(triton: str | None = None, *, config: Path | str | None = None,
     Raises `ValidatorError` for bad settings or a Triton that does not answer, so that neither looks like a verdict.
     """
     from validator.check.server import check_server
-    from validator.quarantine.archive import HistoryFiles
-    from validator.quarantine.state.caps import with_known_caps
-    from validator.settings import load_settings
+    from validator.core.settings import load_settings
+    from validator.state.caps import with_known_caps
+    from validator.state.history.files import HistoryFiles
 
     loaded = load_settings(Path(config) if config else None, {"triton": triton, **settings})
     report = check_server(loaded, archive=HistoryFiles.for_check(loaded))

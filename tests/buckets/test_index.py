@@ -9,11 +9,11 @@ from tests.buckets.rig import lose_bucket
 from tests.quarantine.rig import HEALTHY, LOAD_ALL
 from tests.service.rig import EAGER, Sidecar
 from tests.support import connect, wait_until
-from validator.catalog.repository import open_repositories
+from validator.core.settings import Settings
 from validator.demo.toy_model import toy_config, write_model
-from validator.service import bucket_triton
-from validator.service.bucket_triton import BucketTriton, brought_up_to_date
-from validator.settings import Settings
+from validator.repository.files import open_repositories
+from validator.triton import buckets as bucket_triton
+from validator.triton.buckets import BucketTriton, brought_up_to_date
 from validator.triton.server import IndexEntry
 
 WAITS_FOR_A_FILE = """

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from tests.buckets.rig import BUCKET
-from validator.buckets import layout
-from validator.buckets.files import changed_at, readable, refresh, sha256_of
-from validator.buckets.mirror import Mirror
-from validator.buckets.paths import local_path
-from validator.errors import BucketError
-from validator.system.files import stamp
+from validator.core.errors import BucketError
+from validator.core.files import stamp
+from validator.core.paths import local_path
+from validator.repository.buckets import mirror as layout
+from validator.repository.buckets.files import changed_at, readable, refresh, sha256_of
+from validator.repository.buckets.mirror import Mirror
 
 MIB = 2**20
 

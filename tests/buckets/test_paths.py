@@ -7,11 +7,11 @@ import pytest
 
 from tests.buckets.rig import READER
 from tests.quarantine.rig import command
-from validator.buckets.client import Bucket, Version
-from validator.buckets.layout import layout_of
-from validator.buckets.paths import locate, shown, url_of
-from validator.errors import UsageError
-from validator.settings import load_settings
+from validator.core.errors import UsageError
+from validator.core.paths import locate, shown, url_of
+from validator.core.settings import load_settings
+from validator.repository.buckets.client import Bucket, Version
+from validator.repository.buckets.mirror import layout_of
 
 
 @pytest.mark.parametrize(

@@ -19,14 +19,14 @@ from tests.quarantine.rig import (
 )
 from tests.service.rig import EAGER, Sidecar
 from tests.support import connect, wait_until
-from validator.catalog.repository import open_repositories
+from validator.core.files import file_sha256
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.quarantine.state.store import Store
-from validator.results import Verdict
-from validator.settings import Settings
-from validator.system.files import file_sha256
+from validator.repository.files import open_repositories
+from validator.state.store import Store
 
 pytestmark = pytest.mark.slow
 

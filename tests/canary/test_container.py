@@ -13,10 +13,10 @@ from tests.canary.support import snapshot, write_slow_model
 from tests.docker_rig import private_docker
 from tests.support import run_cli, wait_until
 from validator.canary.container import _Running
+from validator.core.processes import exit_on_signals
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.system.waiting import exit_on_signals
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from docker.context import ContextAPI
 from tests.lint.cases import engine, write_files
 from validator.canary.container import container_triton
 from validator.canary.launch import Launch, StartFailed
-from validator.errors import UsageError
+from validator.core.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

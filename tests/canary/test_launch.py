@@ -5,8 +5,8 @@ import pytest
 
 from validator.canary.container import device_requests, require_local_engine
 from validator.canary.launch import Launch, Volume, parse_gpus, parse_variables, parse_volume
-from validator.errors import UsageError
-from validator.system.waiting import exit_on_signals, signals_held
+from validator.core.errors import UsageError
+from validator.core.processes import exit_on_signals, signals_held
 
 
 @pytest.mark.parametrize(

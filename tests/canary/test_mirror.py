@@ -1,7 +1,7 @@
 import pytest
 
 from tests.lint.cases import FLOATS, config, engine, python, write_files
-from validator.canary.mirror import shield
+from validator.canary.process import shield
 
 
 def test_a_repository_without_python_is_served_as_it_is(repository, tmp_path):

@@ -1,9 +1,9 @@
 from tests.lint.cases import BARE_MEMBER, engine, ensemble, member, python, write_files
-from validator.canary import Canary
 from validator.canary.launch import Launch
+from validator.canary.run import Canary
 from validator.canary.selection import select
-from validator.lint import read_repository
-from validator.settings import Settings
+from validator.core.settings import Settings
+from validator.lint.rules import read_repository
 
 
 def test_without_a_choice_every_model_is_loaded_and_each_member_before_its_ensemble(repository):

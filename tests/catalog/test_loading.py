@@ -5,13 +5,13 @@ import pytest
 
 from tests.service.rig import put_model, signal_triton
 from tests.support import connect, wait_until
-from validator.catalog.loading import Loader
-from validator.catalog.served import discover
+from validator.core.errors import TritonUnreachable
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.local_triton import LocalTriton
 from validator.demo.toy_model import toy_config, toy_onnx
-from validator.errors import TritonUnreachable
-from validator.results import Verdict
-from validator.settings import Settings
+from validator.triton.loading import Loader
+from validator.triton.served import discover
 from validator.triton.server import TritonServer
 
 

@@ -1,10 +1,10 @@
 import shutil
 
 from tests.support import connect
-from validator.catalog.folder import read_folder
-from validator.catalog.repository import versions_on_disk, versions_to_serve
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
+from validator.repository.files import versions_on_disk, versions_to_serve
+from validator.repository.folder import read_folder
 
 CASES = {
     "leading_zero": (["1", "02"], "", ["1"]),

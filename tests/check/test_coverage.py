@@ -12,11 +12,11 @@ from tests.graphs import SEQUENCE, integers, scalar, weights
 from tests.in_process import TOY, InProcessReference, check_standin
 from tests.test_shape_kinds import PER_TOKEN, encoder
 from validator.check.evaluate import WITHOUT_REFERENCE
+from validator.core.advice import repair_command
+from validator.core.errors import InferenceError
 from validator.demo.faults import Fault, add_rounding
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
-from validator.errors import InferenceError
-from validator.report.advice import repair_command
 from validator.runners.base import Reply
 
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])

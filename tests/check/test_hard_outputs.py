@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from validator.check.engine import check_engine
-from validator.errors import InferenceError
-from validator.results import ReferenceInfo
+from validator.core.errors import InferenceError
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.tensors import Signature, TensorSpec
 from validator.runners.base import Reply
-from validator.settings import Settings
-from validator.tensors import Signature, TensorSpec
 
 SPREAD = np.random.default_rng(0).standard_normal((64, 84 * 400)).astype(np.float32) / 8
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from validator.check.engine import check_engine
-from validator.errors import SampleError
-from validator.modelconfig import read_config
-from validator.modelconfig.traits import signature_of, uses_tensorrt
+from validator.core.errors import SampleError
+from validator.core.settings import Settings
+from validator.core.tensors import Signature, TensorSpec
+from validator.repository.config import read_config
+from validator.repository.config.traits import signature_of, uses_tensorrt
 from validator.runners.base import Reply
-from validator.settings import Settings
-from validator.tensors import Signature, TensorSpec
 
 X = TensorSpec("x", np.dtype(np.float32), (64,))
 

@@ -7,9 +7,9 @@ from tests.check.predicting import TRUTH
 from tests.check.test_agreement import LOADS
 from tests.check.test_merged import Busy
 from tests.in_process import check_standin
+from validator.core.errors import InferenceError
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, StandInRunner
-from validator.errors import InferenceError
 
 SEEDS = range(6)
 

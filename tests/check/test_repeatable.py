@@ -7,10 +7,10 @@ from tests.check.test_merged import Busy, Load
 from tests.in_process import TOY, InProcessReference, check_standin, served_signature
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
+from validator.core.settings import Settings
 from validator.demo.faults import add_rounding
 from validator.demo.standin import StandIn, StandInRunner
 from validator.runners.base import AsSent, Reply
-from validator.settings import Settings
 
 FIRST_REPEAT = 9
 """Of the single rows, after each sample of the pool."""

@@ -18,14 +18,14 @@ from tests.test_shape_kinds import (
     encoder,
     text_lines,
 )
+from validator.core.settings import ModelSettings
+from validator.core.tensors import Sample, TensorSpec
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
-from validator.probe.padding import with_padding, without_padding
-from validator.probe.profiles import further_ranges
+from validator.inputs.padding import with_padding, without_padding
+from validator.inputs.shapes import further_ranges
 from validator.runners.base import Reply
-from validator.settings import ModelSettings
-from validator.tensors import Sample, TensorSpec
 
 both_ways = pytest.mark.parametrize("reference", [True, False])
 

@@ -9,14 +9,14 @@ from tests import graphs
 from tests.in_process import TOY, check_standin
 from tests.served_graphs import write_served
 from tests.support import connect
-from validator.catalog.served import discover
 from validator.check.options import CheckOptions
 from validator.check.server import check_model
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
 from validator.runners.base import AsSent, Reply
-from validator.settings import Settings
+from validator.triton.served import discover
 
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])
 ONLY_ELEVEN = StandIn(TOY, (Fault(from_size=11, to_size=11),))

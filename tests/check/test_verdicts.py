@@ -5,11 +5,11 @@ import pytest
 
 from tests import graphs
 from tests.in_process import TOY, check_standin
+from validator.core.errors import InferenceError
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph, toy_onnx
-from validator.errors import InferenceError
-from validator.probe.batches import row_budget
+from validator.inputs.batches import row_budget
 
 both_ways = pytest.mark.parametrize("reference", [True, False], ids=["reference", "no reference"])
 some_seeds = pytest.mark.parametrize("seed", range(5))

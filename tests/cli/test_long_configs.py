@@ -5,7 +5,7 @@ import pytest
 from tests.lint.cases import engine, onnx_model, write_files
 from tests.served_graphs import accelerated
 from tests.support import run_cli
-from validator.modelconfig import read_config
+from validator.repository.config import read_config
 
 SECONDS = 40
 PAIRS = 500_000

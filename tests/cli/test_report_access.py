@@ -1,6 +1,6 @@
 """What `check_triton` returns reads as a mapping from names to results."""
 
-from validator.results import ModelResult, Report, Verdict
+from validator.core.results import ModelResult, Report, Verdict
 
 OLD, NEW, OTHER = (ModelResult(*key, Verdict.HEALTHY, "") for key in (("m", "1"), ("m", "2"), ("other", "1")))
 REPORT = Report((OLD, NEW, OTHER))

@@ -7,11 +7,11 @@ import tritonclient.grpc
 
 from tests.in_process import TOY
 from tests.support import client_infer, connect
+from validator.core.tensors import TensorSpec
 from validator.demo.load_rules import tensorrt
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.engines.facts import PlanFacts, ShapeRange
-from validator.tensors import TensorSpec
 
 
 def graph(text, ir=10, opset=21):

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import run_cli
 from validator.check.server import check_server
+from validator.core.settings import Settings
 from validator.demo import examples
 from validator.demo.standin import MAGIC
-from validator.settings import Settings
 
 SHIPPED = Path(__file__).parents[2] / "model_repository"
 TRTEXEC = f"""#!{sys.executable}

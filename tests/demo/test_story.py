@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from validator.core.results import Verdict
 from validator.demo.story import DemoResult, what_the_incident_missed, what_went_wrong
-from validator.results import Verdict
 
 CAPPED = DemoResult("segmenter", Verdict.BATCH_DIVERGENT, "", 1, 1, wrong_before=8, wrong_after=0, edit=("+ cap",))
 METRICS = [

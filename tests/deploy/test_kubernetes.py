@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.deploy.tools import DOCKER, alert_rules, kustomized
-from validator.settings import load_settings
+from validator.core.settings import load_settings
 
 REVISION = "triton-validator/model-revision"
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.deploy.tools import DOCKER, PROJECT, read_yaml
 from tests.service.rig import Sidecar, put_model
+from validator.core.settings import load_settings
 from validator.demo.faults import Fault
-from validator.settings import load_settings
 
 KUBERNETES = DOCKER / "kubernetes"
 WRONG_AT_EVERY_SIZE = Fault("scale", 0.25, from_size=1)

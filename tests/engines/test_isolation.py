@@ -3,9 +3,9 @@ import time
 
 import pytest
 
+from validator.core.errors import UsageError
 from validator.engines.isolation import ChildFailed, Stopped, call_isolated
 from validator.engines.recipe import read_recipe
-from validator.errors import UsageError
 
 
 def test_the_answer_comes_from_another_process():

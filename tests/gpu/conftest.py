@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from validator.demo.triton_binary import cache_folder
-from validator.engines import why_no_tensorrt
+from validator.engines.inspection import why_no_tensorrt
 from validator.engines.library import toolchain
 
 SMALL = ["encoder_block.fp32", "window_attention.fp32", "window_attention.fp16", "perceptron.fp32", "perceptron.fp16"]

@@ -3,7 +3,7 @@ import pytest
 from validator.demo.toy_model import toy_onnx
 from validator.engines.builder import build_plan
 from validator.engines.facts import ShapeRange
-from validator.engines.header import built_with
+from validator.engines.inspection import built_with
 from validator.engines.isolation import call_isolated
 from validator.engines.options import BuildOptions
 from validator.repair.versions import version_warning

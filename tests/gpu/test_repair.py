@@ -10,9 +10,9 @@ import tritonclient.grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from tests.support import run_cli
+from validator.check.arithmetic.distance import row_error
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.standin import cpu_session
-from validator.judge.distance import row_error
 from validator.runners.tensorrt import TensorRTRunner
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler"), pytest.mark.timeout(900)]

@@ -12,10 +12,10 @@ from tests.history.rig import counts, incident, send
 from tests.quarantine.rig import LOAD_ALL, command, is_right, result, write_ensemble
 from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
+from validator.core.results import Report, Verdict
+from validator.core.results_json import report_json
 from validator.demo.faults import Fault
 from validator.quarantine.effects.triton import TritonControl
-from validator.results import Report, Verdict
-from validator.results.codec import report_json
 
 
 def test_from_a_check_through_a_cap_by_hand_our_probes_are_never_clients(repository, start_triton, tmp_path):

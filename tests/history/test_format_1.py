@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from validator.history.format_1 import episode_from
-from validator.results import Verdict
+from validator.core.results import Verdict
+from validator.state.history.format_1 import episode_from
 
 HISTORIES = Path(__file__).parents[1] / "promises/release-0.1.0/state/history"
 CAPPED = next(

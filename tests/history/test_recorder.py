@@ -13,11 +13,11 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests.history.rig import counts
 from tests.history.test_counting import FAULTY, ran
-from validator.history.recorder import Recorder
-from validator.quarantine import archive
-from validator.quarantine.archive import HistoryFiles
-from validator.quarantine.state.store import Store
-from validator.settings import Settings
+from validator.core.settings import Settings
+from validator.state.history import files as archive
+from validator.state.history.files import HistoryFiles
+from validator.state.history.recorder import Recorder
+from validator.state.store import Store
 from validator.triton.sent import SentLog
 
 

@@ -9,14 +9,13 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tests.history.rig import incident
 from tests.history.test_counting import FAULTY, LOAD, ours, ran, seen
 from tests.quarantine.rig import command, engine_record
-from validator.history.episode import Event, identified
-from validator.modelconfig.splitting import piece_size
-from validator.quarantine.archive import HistoryFiles, histories
-from validator.quarantine.state import codec
-from validator.quarantine.state.record import Applied, Desired, Key, Measure, Quarantine, State, Status
-from validator.results import Verdict
-from validator.results.checks import GapKind
-from validator.settings import Settings
+from validator.core.results import GapKind, Verdict
+from validator.core.settings import Settings
+from validator.repository.config.splitting import piece_size
+from validator.state import codec
+from validator.state.history.episode import Event, identified
+from validator.state.history.files import HistoryFiles, histories
+from validator.state.record import Applied, Desired, Key, Measure, Quarantine, State, Status
 
 KEY = Key("m", "", "127.0.0.1:1")
 WRONG = replace(FAULTY, verdict=Verdict.WRONG, safe_batch_size=None)

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from validator.demo.toy_model import compile_graph
-from validator.onnx_file import graph_signature
+from validator.repository.onnx_file import graph_signature
 
 _FP16_MAX = float(np.finfo(np.float16).max)
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from validator.judge.terms import choose_terms
-from validator.settings import ModelSettings
+from validator.check.arithmetic.terms import choose_terms
+from validator.core.settings import ModelSettings
 
 SAMPLES = 6
 

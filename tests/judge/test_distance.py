@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from validator.judge.distance import mismatch_share, row_error
-from validator.tensors import BFLOAT16
+from validator.check.arithmetic.distance import mismatch_share, row_error
+from validator.core.tensors import BFLOAT16
 
 SIGNAL = np.random.default_rng(0).standard_normal(100_003)
 

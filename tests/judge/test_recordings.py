@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from validator.check.arithmetic.limits import Rounding, reference_limit
+from validator.check.arithmetic.outputs import Grain, Key, Statistic
 from validator.check.engine import check_engine
-from validator.judge.limits import Rounding, reference_limit
-from validator.judge.outputs import Grain, Key, Statistic
-from validator.results import ReferenceInfo
+from validator.core.results import ReferenceInfo
+from validator.core.settings import ModelSettings, Settings
+from validator.core.tensors import Signature, TensorSpec
 from validator.runners.base import Reply
-from validator.settings import ModelSettings, Settings
-from validator.tensors import Signature, TensorSpec
 
 FOLDER = Path(__file__).with_name("recordings")
 

@@ -22,12 +22,12 @@ from tests.lint.cases import (
     write_files,
 )
 from tests.support import connect
+from validator.core.errors import TritonError, TritonUnreachable
+from validator.core.settings import Settings
 from validator.demo.local_triton import LocalTriton, TritonDidNotStart
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx
-from validator.errors import TritonError, TritonUnreachable
-from validator.lint import lint, read_repository
-from validator.settings import Settings
+from validator.lint.rules import lint, read_repository
 
 
 def errors_in(root, config_name=None):

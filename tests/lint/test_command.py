@@ -5,9 +5,9 @@ import pytest
 
 from tests.lint.cases import ONNX, config, engine, python, write_files
 from tests.support import run_cli
-from validator.lint import lint, read_repository
+from validator.core.settings import Settings
 from validator.lint.findings import Caution, Error
-from validator.settings import Settings
+from validator.lint.rules import lint, read_repository
 
 FILE_CODES = {"missing-file", "no-version"}
 

@@ -5,12 +5,12 @@ import onnx
 import pytest
 
 from tests.lint.cases import BARE_MEMBER, FLOATS, ONNX, engine, ensemble, member, network, onnx_model, step, write_files
+from validator.core.settings import Settings
+from validator.core.tensors import TensorSpec
 from validator.demo.toy_model import compile_graph
 from validator.engines.facts import PlanFacts, ShapeRange
-from validator.lint import lint, read_repository
 from validator.lint.plans import against_plan
-from validator.settings import Settings
-from validator.tensors import TensorSpec
+from validator.lint.rules import lint, read_repository
 
 EXTRA_OUTPUT = f'output [{{ name: "z" {FLOATS} }}]'
 WHOLE = {"limit": 0, "x": "data_type: TYPE_FP32 dims: [1, 64]", "y": "data_type: TYPE_FP32 dims: [1, 64]"}

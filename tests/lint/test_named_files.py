@@ -4,8 +4,8 @@ import pytest
 
 from tests.lint.cases import FLOATS, config, python, write_files
 from tests.support import run_cli
-from validator.lint import lint, read_repository
-from validator.settings import Settings
+from validator.core.settings import Settings
+from validator.lint.rules import lint, read_repository
 
 LABELS = "label\n" * 64
 SECOND = {"model": "source", "triton": "127.0.0.1:1"}

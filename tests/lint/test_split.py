@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from tests.quarantine.rig import FAULTY, command, write_ensemble
+from validator.core.settings import Settings
 from validator.demo.toy_model import write_model
-from validator.lint import lint, read_repository
-from validator.settings import Settings
+from validator.lint.rules import lint, read_repository
 
 
 @pytest.fixture

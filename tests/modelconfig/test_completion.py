@@ -1,7 +1,7 @@
 import pytest
 
-from validator.modelconfig import parse_config
-from validator.modelconfig.completion import could_come_from
+from validator.repository.config import parse_config
+from validator.repository.config.completion import could_come_from
 
 GIVEN = 'platform: "tensorrt_plan" max_batch_size: 8 input { name: "x" }'
 FILLED_IN = """name: "m" platform: "tensorrt_plan" backend: "tensorrt" max_batch_size: 8

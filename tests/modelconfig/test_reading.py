@@ -6,10 +6,10 @@ import pytest
 
 from tests.modelconfig.spellings import random_config, spell
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import ConfigError, config_path, parse_config, read_config
-from validator.modelconfig.limits import with_limit
-from validator.modelconfig.rewrite import rewrite
-from validator.modelconfig.syntax import MAX_BYTES
+from validator.repository.config import ConfigError, config_path, parse_config, read_config
+from validator.repository.config.limits import with_limit
+from validator.repository.config.rewrite import rewrite
+from validator.repository.config.syntax import MAX_BYTES
 
 CLEAN = toy_config().encode()
 

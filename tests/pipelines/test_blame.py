@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from validator.results import ModelResult, ReferenceInfo, Verdict
-from validator.results.codec import result_from_json, result_json
-from validator.results.pipelines import with_blame
+from validator.check.pipelines import with_blame
+from validator.core.results import ModelResult, ReferenceInfo, Verdict
+from validator.core.results_json import result_from_json, result_json
 
 REFERENCE = ReferenceInfo("model.onnx", "CPUExecutionProvider")
 IN_BATCHES = ModelResult("p", "1", Verdict.BATCH_DIVERGENT, "batch 2 is off", is_pipeline=True)

@@ -10,7 +10,7 @@ from tests.quarantine.rig import LOAD_ALL, command, served, tree
 from tests.service.rig import EAGER
 from tests.support import connect
 from validator.demo.faults import Fault
-from validator.service.schedule import CheckQueue
+from validator.serve.schedule import CheckQueue
 
 UNMASKED = "does not mask its padding"
 

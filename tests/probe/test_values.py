@@ -1,17 +1,16 @@
 import numpy as np
 import pytest
 
-from validator.catalog.warmup import read_warmup
-from validator.errors import SampleError
-from validator.modelconfig import parse_config
-from validator.probe.constraints import InputConstraints, learn
-from validator.probe.layout import Layout
-from validator.probe.shapes import guessed_choices
-from validator.probe.source import supply
-from validator.probe.warmup import with_warmup_values
-from validator.runners.wire import encode
-from validator.settings import ModelSettings
-from validator.tensors import BFLOAT16, Sample, TensorSpec
+from validator.core.errors import SampleError
+from validator.core.settings import ModelSettings
+from validator.core.tensors import BFLOAT16, Sample, TensorSpec
+from validator.inputs.constraints import InputConstraints, learn
+from validator.inputs.layout import Layout
+from validator.inputs.shapes import guessed_choices
+from validator.inputs.source import supply
+from validator.inputs.warmup import read_warmup, with_warmup_values
+from validator.repository.config import parse_config
+from validator.triton.wire import encode
 
 
 def spec(name, dtype, *shape, **details):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.quarantine.rig import SteppedSidecar, command
-from validator.settings import Settings
+from validator.core.settings import Settings
 
 
 @pytest.fixture

@@ -10,21 +10,21 @@ from click.testing import CliRunner
 
 from tests.support import client_infer
 from validator.check.server import check_model
-from validator.cli import cli
+from validator.cli.main import cli
+from validator.core.errors import ValidatorError
+from validator.core.files import file_sha256
+from validator.core.results import ModelResult, Verdict
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.errors import ValidatorError
-from validator.modelconfig import read_config
-from validator.quarantine.state.failures import failures_in
-from validator.quarantine.state.record import EngineRecord
-from validator.results import ModelResult, Verdict
-from validator.service.controller import QuarantineController
-from validator.service.history import History
-from validator.service.loads import LoadTracker
-from validator.service.model_check import ModelCheck
-from validator.service.schedule import Turn
-from validator.system.files import file_sha256
+from validator.repository.config import read_config
+from validator.serve.controller import QuarantineController
+from validator.serve.history import History
+from validator.serve.loads import LoadTracker
+from validator.serve.model_check import ModelCheck
+from validator.serve.schedule import Turn
+from validator.state.failures import failures_in
+from validator.state.record import EngineRecord
 from validator.triton.server import TritonServer
 
 CACHE = "--cache-config=local,size=1048576"

@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.quarantine.rig import ensemble_config
-from validator.catalog.repository import chosen_by_policy
+from validator.core.settings import Settings
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import parse_config
-from validator.modelconfig.marks import is_marked, with_nonce
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.change import Change
 from validator.quarantine.rules.decide import next_action
+from validator.quarantine.rules.diff import Change
 from validator.quarantine.rules.loads import rebuilds_the_model
-from validator.quarantine.rules.measures import fingerprint
+from validator.quarantine.rules.mitigations import fingerprint
 from validator.quarantine.rules.observed import ConfigFile, Observed, Served
 from validator.quarantine.rules.plan import Source
 from validator.quarantine.rules.text import parse_plain, plain, without_our_edit
-from validator.quarantine.state.record import Key, as_bytes
-from validator.settings import Settings
+from validator.repository.config import parse_config
+from validator.repository.config.marks import is_marked, with_nonce
+from validator.repository.files import chosen_by_policy
+from validator.state.record import Key, as_bytes
 
 KEY = Key("m", "/models", "triton:8001", ("/models",))
 SETTINGS = Settings(triton=KEY.triton)

@@ -23,10 +23,10 @@ from tests.quarantine.rig import (
     write_nested,
 )
 from tests.support import connect, wait_until
+from validator.core.errors import TritonError
+from validator.core.results import Verdict
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.errors import TritonError
-from validator.results import Verdict
 
 NESTED = ("m", "inner", "outer")
 

@@ -22,15 +22,14 @@ from tests.quarantine.rig import (
     write_ensemble,
 )
 from tests.support import wait_until
+from validator.core.errors import TritonError, UsageError
+from validator.core.results import GapKind, Verdict
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.errors import TritonError, UsageError
-from validator.modelconfig import parse_config
-from validator.quarantine.state.store import Store
-from validator.results import Verdict
-from validator.results.checks import GapKind
-from validator.service.sidecar import startup_problems
+from validator.repository.config import parse_config
+from validator.serve.sidecar import startup_problems
+from validator.state.store import Store
 
 
 @pytest.fixture

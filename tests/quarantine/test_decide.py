@@ -5,11 +5,11 @@ import pytest
 from tests.quarantine.rig import ensemble_config
 from tests.quarantine.simulation import SETTINGS, Simulation
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import parse_config
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.actions import Done
 from validator.quarantine.rules.decide import next_action
-from validator.quarantine.state.record import Measure
+from validator.repository.config import parse_config
+from validator.state.record import Measure
 
 CAP, UNLOAD, FALLBACK = Measure("cap", 1), Measure("unload"), Measure("fallback", onnx_name="model.onnx")
 

@@ -8,7 +8,7 @@ from tests.quarantine.rig import FAULTY, LOAD_ALL, is_right
 from tests.support import NO_AUTO_COMPLETE, wait_until
 from validator import check_triton
 from validator.demo.toy_model import toy_config, write_model
-from validator.modelconfig import parse_config, read_config
+from validator.repository.config import parse_config, read_config
 
 TENSORS = re.sub(r"instance_group.*\n", "", toy_config())
 OWN = 'parameters { key: "own" value { string_value: "1" } }\n'

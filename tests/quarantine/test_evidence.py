@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tests.quarantine.rig import engine_record
-from validator.quarantine.rules.evidence import after_check, bounded, record_for, retired, standing
-from validator.quarantine.state.record import EngineRecord, Key
-from validator.results import ModelResult, ReferenceInfo, Verdict
-from validator.results.checks import CheckSummary, Gap, GapKind, Outcome
+from validator.core.results import CheckSummary, Gap, GapKind, ModelResult, Outcome, ReferenceInfo, Verdict
+from validator.state.evidence import after_check, bounded, record_for, retired, standing
+from validator.state.record import EngineRecord, Key
 
 KEY = Key("m", "/models", "")
 REFERENCE = ReferenceInfo("model.onnx", "CPUExecutionProvider")

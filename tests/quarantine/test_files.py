@@ -12,11 +12,11 @@ import pytest
 
 from tests.quarantine.rig import FAULTY, HEALTHY, command, on_disk, result, tree, write_ensemble, write_nested
 from tests.support import run_cli
+from validator.core.results import Report, Verdict
+from validator.core.results_json import report_json
 from validator.demo.local_triton import free_port
 from validator.demo.toy_model import toy_config, write_model
-from validator.modelconfig import read_config
-from validator.results import Report, Verdict
-from validator.results.codec import report_json
+from validator.repository.config import read_config
 
 
 def test_a_dry_run_shows_the_diff_in_the_safe_order_and_writes_nothing(repository, offline, state):

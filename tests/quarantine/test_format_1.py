@@ -12,16 +12,15 @@ from pathlib import Path
 import pytest
 
 from tests.quarantine.rig import CACHE, HEALTHY, LOAD_ALL, command, served, tree
+from validator.core.errors import Refused
+from validator.core.results import GapKind, Verdict
+from validator.core.results_json import result_from_json, result_json
+from validator.core.stored import to_plain
 from validator.demo.toy_model import write_model
-from validator.errors import Refused
 from validator.quarantine.rules.policy import is_proof
-from validator.quarantine.rules.proof import require_proof
-from validator.quarantine.state import codec
-from validator.quarantine.state.status import status_of
-from validator.results import Verdict
-from validator.results.checks import GapKind
-from validator.results.codec import result_from_json, result_json
-from validator.system.stored import to_plain
+from validator.quarantine.rules.release import require_proof
+from validator.state import codec
+from validator.state.status import status_of
 
 FIXTURE = Path(__file__).parent / "format-1"
 STORED = (FIXTURE / "state/state.json").read_bytes()

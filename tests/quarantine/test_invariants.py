@@ -7,17 +7,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.quarantine.simulation import KEY, Simulation
+from validator.core.results import ModelResult, Verdict
+from validator.core.settings import ModelSettings
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import parse_config
-from validator.modelconfig.limits import with_limit
-from validator.modelconfig.marks import uncommented, unmarked
-from validator.quarantine.rules import evidence, policy
+from validator.quarantine.rules import policy
 from validator.quarantine.rules.published import published
 from validator.quarantine.rules.text import plain
-from validator.quarantine.state.patch import without_edit_line
-from validator.quarantine.state.record import EngineRecord, Measure
-from validator.results import ModelResult, Verdict
-from validator.settings import ModelSettings
+from validator.repository.config import parse_config
+from validator.repository.config.limits import with_limit
+from validator.repository.config.marks import uncommented, unmarked
+from validator.state import evidence
+from validator.state.patch import without_edit_line
+from validator.state.record import EngineRecord, Measure
 
 CRASH_POINTS = st.none() | st.none() | st.integers(0, 6)
 

@@ -10,13 +10,13 @@ import tritonclient.grpc
 
 from tests.quarantine.rig import FAULTY, HEALTHY, LOAD_ALL, command, on_disk, result, served, tree, write_ensemble
 from tests.support import client_infer, connect, wait_until
+from validator.core.errors import Refused
+from validator.core.results import Verdict
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
-from validator.errors import Refused
-from validator.modelconfig import parse_config
 from validator.quarantine.effects.triton import TritonControl
-from validator.results import Verdict
+from validator.repository.config import parse_config
 
 OTHER = StandIn(toy_onnx(seed=1))
 ROW = np.random.default_rng(0).standard_normal((1, 64))

@@ -6,15 +6,14 @@ import pytest
 
 from tests.in_process import TOY, check_standin
 from tests.quarantine.rig import engine_record, result
+from validator.core.errors import Refused
+from validator.core.results import GapKind, ReferenceInfo, Verdict
+from validator.core.settings import ModelSettings
 from validator.demo.standin import StandIn
-from validator.errors import Refused
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.proof import require_proof
 from validator.quarantine.rules.published import published
-from validator.quarantine.state.record import Applied, Desired, Key, Measure, Quarantine, Status
-from validator.results import ReferenceInfo, Verdict
-from validator.results.checks import GapKind
-from validator.settings import ModelSettings
+from validator.quarantine.rules.release import require_proof
+from validator.state.record import Applied, Desired, Key, Measure, Quarantine, Status
 
 CAP, KEY = Measure("cap", 1), Key("m", "/models", "")
 OLD = replace(result(None), engine_sha256="old")

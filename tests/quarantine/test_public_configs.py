@@ -6,11 +6,11 @@ import pytest
 
 from tests.quarantine.rig import CACHE, command, tree
 from tests.support import connect
+from validator.core.errors import TritonError
 from validator.demo.standin import StandIn
-from validator.errors import TritonError
-from validator.modelconfig import ConfigError, read_config
-from validator.modelconfig.rewrite import rewrite
-from validator.modelconfig.traits import is_onnx, model_file_name
+from validator.repository.config import ConfigError, read_config
+from validator.repository.config.rewrite import rewrite
+from validator.repository.config.traits import is_onnx, model_file_name
 
 REASONS = ("static batch", "direct sequence batching", "does not parse")
 

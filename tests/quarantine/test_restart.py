@@ -7,11 +7,11 @@ import pytest
 from tests.docker_rig import private_docker
 from tests.quarantine.rig import FAULTY, on_disk, result, served
 from tests.support import wait_until
+from validator.core.errors import TritonUnreachable
 from validator.demo.local_triton import free_port
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.errors import TritonUnreachable
-from validator.service.sidecar import startup_problems
+from validator.serve.sidecar import startup_problems
 
 
 def is_up(server):

@@ -23,15 +23,15 @@ from tests.quarantine.rig import (
 )
 from tests.support import NO_AUTO_COMPLETE, client_infer, connect, wait_until
 from validator import check_triton
-from validator.catalog.references import onnx_file
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn, cpu_session
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.modelconfig import read_config
-from validator.modelconfig.splitting import engine_behind
 from validator.repair.served import find_served
-from validator.service.model_check import Reloaded
-from validator.settings import Settings
+from validator.repository.config import read_config
+from validator.repository.config.splitting import engine_behind
+from validator.repository.references import onnx_file
+from validator.serve.model_check import Reloaded
 
 slow = pytest.mark.slow
 SPLIT = ("quarantine", "m", "--action", "split")

@@ -8,9 +8,9 @@ import pytest
 from tests.pipelines.rig import numpy_1_environment
 from tests.quarantine.rig import command
 from tests.support import NO_AUTO_COMPLETE, WatchedTriton, connect, wait_until
-from validator.errors import TritonError
-from validator.runners.wire import decode, encode
-from validator.tensors import DTYPES
+from validator.core.errors import TritonError
+from validator.core.tensors import DTYPES
+from validator.triton.wire import decode, encode
 
 TYPES = sorted(set(DTYPES) - {"BYTES"})
 ENGINE = """

@@ -7,11 +7,11 @@ import pytest
 from tests.modelconfig.spellings import random_config, spell
 from tests.quarantine.rig import EVERY_TRAP
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import parse_config
-from validator.modelconfig.syntax import comments_in
-from validator.quarantine.rules.measures import with_measure
+from validator.quarantine.rules.mitigations import with_measure
 from validator.quarantine.rules.text import parse_plain, with_our_edit, without_our_edit
-from validator.quarantine.state.record import Edit, Measure, as_text
+from validator.repository.config import parse_config
+from validator.repository.config.syntax import comments_in
+from validator.state.record import Edit, Measure, as_text
 
 ORIGINAL = toy_config(extra=EVERY_TRAP).encode()
 COMMENT = b"# triton-validator: why\n"

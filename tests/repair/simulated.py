@@ -19,9 +19,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from validator.demo.standin import StandIn, StandInRunner
 from validator.engines.facts import Toolchain
-from validator.onnx_file import graph_signature
 from validator.repair.compiler import Compiler
 from validator.repair.files import read_whole
+from validator.repository.onnx_file import graph_signature
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class SpotlessEngine(Engine):
 
 
 def main():
-    import validator.cli
+    import validator.cli.main
     from validator.repair import compiler, variants
 
     bug = Bug(**json.loads(sys.argv.pop(1)))
@@ -142,7 +142,7 @@ def main():
     simulated = Compiler(Toolchain("Simulated compiler", "1", "the CPU"), functools.partial(build, bug), loaders)
     compiler.installed_compiler = lambda: simulated
     variants.ROUND_SECONDS = 0.001
-    validator.cli.main()
+    validator.cli.main.main()
 
 
 if __name__ == "__main__":

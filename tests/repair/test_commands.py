@@ -15,9 +15,9 @@ from tests.repair.simulated import Bug, Engine, build
 from tests.support import client_infer, run_cli, wait_until
 from validator.demo.standin import StandIn, cpu_session
 from validator.demo.toy_model import compile_graph, toy_config, write_model
-from validator.engines import why_no_tensorrt
+from validator.engines.inspection import why_no_tensorrt
 from validator.engines.recipe import read_recipe
-from validator.modelconfig import read_config
+from validator.repository.config import read_config
 
 ROOT = Path(__file__).parents[2]
 LAYERS = "a = MatMul(x, w)\n b = Tanh(a)\n c = MatMul(b, w)\n y = Softsign(c)"

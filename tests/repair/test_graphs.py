@@ -4,16 +4,16 @@ import numpy as np
 import onnx
 import pytest
 
+from validator.core.errors import UsageError
+from validator.core.settings import Settings
 from validator.demo.networks import NETWORKS
 from validator.demo.standin import StandIn, cpu_session
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
-from validator.errors import UsageError
 from validator.repair.change import Change
 from validator.repair.files import read_graph, read_whole
 from validator.repair.inner_tensors import find_inner_tensors
 from validator.repair.patch import patch
 from validator.repair.problem import Request, pose
-from validator.settings import Settings
 
 SEQUENCES = """g (float[batch, length, 8] x) => (float[batch, length, 8] y) {
     first = Transpose<perm = [1, 0, 2]>(x)

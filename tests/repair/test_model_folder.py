@@ -2,14 +2,14 @@ import numpy as np
 import tritonclient.grpc
 
 from tests.repair.simulated import Engine
+from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.engines.facts import as_declared
-from validator.modelconfig import read_config
 from validator.repair.model_folder import write_models
 from validator.repair.problem import Request, pose
 from validator.repair.served import find_served
-from validator.settings import Settings
+from validator.repository.config import read_config
 
 GRAPH = "g (float[batch] x) => (float[batch] y{}) {{ h = Neg(x)\n y = Abs(h) }}"
 

@@ -11,16 +11,16 @@ import tritonclient.grpc
 
 from tests.repair.simulated import Bug, Engine
 from tests.support import client_infer
+from validator.core.errors import UsageError
+from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.engines.facts import Toolchain, as_declared
-from validator.errors import UsageError
-from validator.modelconfig import parse_config, read_config
 from validator.repair.model_folder import write_models
 from validator.repair.problem import Request, pose
 from validator.repair.served import find_served
 from validator.repair.versions import version_warning
-from validator.settings import Settings
+from validator.repository.config import parse_config, read_config
 
 LINES = "g (float[n, w] x) => (float[n, w] y) { y = Neg(x) }"
 STATEFUL = """g (float[n, w] x, float[n, 1] start, float[n, 1] s) => (float[n, w] y, float[n, 1] t) {

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.repair.test_commands import network
+from validator.core.results import ModelResult, Verdict
+from validator.core.settings import Settings
 from validator.engines.facts import Toolchain
 from validator.engines.isolation import Stopped
-from validator.onnx_file import graph_signature
 from validator.repair import variants
 from validator.repair.clock import Clock
 from validator.repair.compiler import Compiler
@@ -13,8 +14,7 @@ from validator.repair.files import read_graph
 from validator.repair.problem import Request, pose
 from validator.repair.repair import repair
 from validator.repair.trial import Finding, build_and_judge, rows_per_second
-from validator.results import ModelResult, Verdict
-from validator.settings import Settings
+from validator.repository.onnx_file import graph_signature
 
 STEP = 10
 """Seconds for a build, a verification or the timing."""

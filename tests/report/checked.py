@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tests.in_process import TOY, check_standin
+from validator.core.results import Report
 from validator.demo.standin import StandIn
-from validator.results import Report
 
 AWKWARD = "../<b id=\"x\">&amp; $(touch ran) 'é' {{7*7}}\x1b\n]]>"
 

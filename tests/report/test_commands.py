@@ -9,12 +9,12 @@ import pytest
 from rich.console import Console
 
 from tests.report.checked import checked, report_of
+from validator.core.results import Report
 from validator.demo.faults import Fault
 from validator.report.evidence import write_evidence
 from validator.report.html import html_page
 from validator.report.junit import junit_xml
 from validator.report.terminal import print_report
-from validator.results import Report
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.report.checked import AWKWARD, checked, report_of, with_tensor_name
+from validator.core.results import Measurement, ModelResult, Report, Verdict
 from validator.demo.faults import Fault
 from validator.report.junit import junit_xml
-from validator.results import Measurement, ModelResult, Report, Verdict
 
 
 def parsed(report):

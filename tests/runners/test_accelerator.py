@@ -11,7 +11,7 @@ from tests.safety.rig import client
 from tests.served_graphs import accelerated, write_shadow
 from tests.support import client_infer, connect
 from validator import check_triton
-from validator.results.checks import GapKind
+from validator.core.results import GapKind
 
 
 def test_probes_stay_within_the_declared_profile_and_ask_where_there_is_none(repository, start_triton):

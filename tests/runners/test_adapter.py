@@ -3,7 +3,7 @@ import numpy as np
 from tests.in_process import InProcessReference
 from tests.samples.files import spec
 from validator.demo.toy_model import compile_graph
-from validator.probe.layout import Layout
+from validator.inputs.layout import Layout
 from validator.runners.adapter import ReferenceAdapter
 
 

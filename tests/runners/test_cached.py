@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 from tests.in_process import TOY
+from validator.core.errors import InferenceError, ReferenceUnusable
+from validator.core.settings import Settings
 from validator.demo.toy_model import compile_graph
-from validator.errors import InferenceError, ReferenceUnusable
 from validator.runners.cached import AnswerCache, CachedReference
-from validator.settings import Settings
 
 X = {"x": np.ones((1, 64), np.float32)}
 

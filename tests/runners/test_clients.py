@@ -4,9 +4,9 @@ from collections import Counter
 
 from tritonclient.grpc import model_config_pb2
 
-from validator.modelconfig.queueing import queue_policy
+from validator.repository.config.traits import queue_policy
 from validator.runners.clients import ClientMemory, Clients
-from validator.triton.server import Statistics
+from validator.triton.statistics import Statistics
 
 
 def counted(executions, failures=0, seconds=0.0):

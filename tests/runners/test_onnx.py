@@ -7,10 +7,10 @@ import pytest
 
 from tests import graphs
 from tests.in_process import TOY, InProcessReference
-from validator.errors import InferenceError, ReferenceUnusable
+from validator.core.errors import InferenceError, ReferenceUnusable
+from validator.core.memory import request_byte_limit
+from validator.core.settings import Settings
 from validator.runners.onnx import OnnxReference
-from validator.settings import Settings
-from validator.system.memory import request_byte_limit
 
 X = {"x": np.ones((1, 64), np.float32)}
 

@@ -7,16 +7,16 @@ from tests.ragged import RAGGED, ragged_config, write_ragged
 from tests.runners.rig import runner_for
 from tests.support import NO_AUTO_COMPLETE, connect
 from validator import check_triton
+from validator.core.errors import InferenceError
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, write_model
-from validator.errors import InferenceError
-from validator.modelconfig.traits import signature_of
+from validator.repository.config.traits import signature_of
 from validator.runners.base import AsSent
-from validator.runners.joining import Joining
+from validator.runners.ragged import Joining
 from validator.runners.references import open_reference
-from validator.settings import Settings
 
 PADDED = compile_graph("g (float[n, length] x) => (float[n, length] tokens) { tokens = Tanh(x) }")
 

@@ -10,14 +10,14 @@ from tests.quarantine.rig import CACHE
 from tests.runners.test_busy_server import CACHED, IDS, SATURATED, STEADY
 from tests.served_graphs import write_served, write_shadow
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
-from validator.catalog.served import served_model
+from validator.core.errors import InferenceError
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.traffic import fresh_samples, is_spoilt, traffic
-from validator.errors import InferenceError
 from validator.runners.base import AsSent, Reply
 from validator.runners.shadow import ShadowReference
+from validator.triton.served import served_model
 
 OLD = StandIn(TOY, (Fault(same_at_every_size=True),), seconds=0.004)
 ENSEMBLE = """platform: "ensemble" max_batch_size: 8

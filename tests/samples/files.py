@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from validator.errors import SampleError
-from validator.samples import read_samples
-from validator.settings import ModelSettings
-from validator.tensors import DTYPES, TensorSpec
+from validator.core.errors import SampleError
+from validator.core.settings import ModelSettings
+from validator.core.tensors import DTYPES, TensorSpec
+from validator.inputs.samples.reading import read_samples
 
 
 def spec(name, shape, dtype="FP32", **more):

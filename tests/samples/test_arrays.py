@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.samples.files import read, refusal, spec, values
-from validator.samples import limits
-from validator.tensors import BFLOAT16, DTYPES
+from validator.core.tensors import BFLOAT16, DTYPES
+from validator.inputs.samples import limits
 
 X = spec("x", [2, 3])
 ROWS = np.arange(24, dtype=np.float32).reshape(4, 2, 3)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.samples.files import read, spec
-from validator.errors import SampleError
-from validator.tensors import DTYPES, fits
+from validator.core.errors import SampleError
+from validator.core.tensors import DTYPES, fits
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
 MODEL = spec("x", [-1, 8, 3], "FP16")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.samples.files import read, refusal, spec, values
-from validator.samples import limits
+from validator.inputs.samples import limits
 
 X, Y = spec("x", [2, -1]), spec("y", [-1])
 ROW = [[1, 2, 3], [4, 5, 0.001]]

@@ -10,7 +10,7 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
 from tests.samples.files import read, refusal, spec, values
-from validator.samples import limits
+from validator.inputs.samples import limits
 
 X = spec("x", [-1])
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)

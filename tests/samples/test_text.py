@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from tests.samples.files import read, refusal, spec, values
-from validator.probe.variations import vary
-from validator.samples.strings import as_labels, string_tensor
+from validator.core.strings import as_labels, string_tensor
+from validator.inputs.source import vary
 
 TEXT = spec("x", [1], "BYTES")
 LINES = ["Où est la gare ?", "  two words ", "一\u2028二"]

@@ -9,11 +9,11 @@ from tests.in_process import TOY
 from tests.quarantine.rig import CACHE, LOAD_ALL, SteppedSidecar, command, on_disk, result, served, tree, write_ensemble
 from tests.service.rig import EAGER, put_model
 from tests.support import connect, wait_until
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.toy_model import toy_config
 from validator.demo.traffic import fresh_samples, traffic
-from validator.results import Verdict
-from validator.settings import Settings
 
 
 def stepped(triton, folder):

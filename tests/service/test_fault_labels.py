@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from validator.catalog.served import ServedModel
-from validator.modelconfig import parse_config
-from validator.results import ModelResult, Verdict
-from validator.service.http.faults import FaultLabeller
-from validator.service.loads import Engine
-from validator.service.snapshot import ModelView, Snapshot
-from validator.settings import Settings
+from validator.core.results import ModelResult, Verdict
+from validator.core.settings import Settings
+from validator.repository.config import parse_config
+from validator.serve.http.faults import FaultLabeller
+from validator.serve.loads import Engine
+from validator.serve.snapshot import ModelView, Snapshot
+from validator.triton.served import ServedModel
 
 FAULT = ModelResult("m", "1", Verdict.BATCH_DIVERGENT, "", batch_limit=0.01, reference_limit=0.05)
 

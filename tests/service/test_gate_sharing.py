@@ -14,8 +14,8 @@ import pytest
 from benchmarks.fleet import scratch_fleet
 from tests.service.rig import EAGER
 from tests.service.test_worker import last_snapshot
-from validator.service.http.routes import Request, Routes
-from validator.settings import Settings
+from validator.core.settings import Settings
+from validator.serve.http.routes import Request, Routes
 from validator.triton.server import TritonServer
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the tiny backend needs a C compiler")

@@ -3,11 +3,11 @@ import itertools
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from validator.catalog.served import ServedModel
-from validator.probe.batches import row_budget, unswept_sizes
-from validator.results import Measurement, ModelResult, Verdict
-from validator.service.history import History
-from validator.service.loads import Engine
+from validator.core.results import Measurement, ModelResult, Verdict
+from validator.inputs.batches import row_budget, unswept_sizes
+from validator.serve.history import History
+from validator.serve.loads import Engine
+from validator.triton.served import ServedModel
 
 _clock = itertools.count(1)
 

@@ -13,11 +13,11 @@ import pytest
 from tests.quarantine.rig import write_ensemble
 from tests.service.rig import Sidecar, put_model
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
+from validator.core.text import percent
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
 from validator.demo.toy_model import toy_config
-from validator.service.http.listener import MAX_BODY_BYTES
-from validator.system.text import percent
+from validator.serve.http.listener import MAX_BODY_BYTES
 
 PAGE = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
 ODD_NAME = "net,v2+"

@@ -7,11 +7,11 @@ import pytest
 from tests.quarantine.rig import LOAD_ALL, SteppedSidecar, ensemble_config, on_disk, result, served, write_ensemble
 from tests.service.rig import put_model
 from tests.support import connect
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.toy_model import toy_config
-from validator.modelconfig import parse_config
 from validator.quarantine import repositories
-from validator.settings import Settings
+from validator.repository.config import parse_config
 
 BYSTANDERS = [f"bystander{number}" for number in range(40)]
 

@@ -7,14 +7,14 @@ import pytest
 from tests.quarantine.rig import LOAD_ALL, SteppedSidecar
 from tests.served_graphs import write_served
 from tests.support import wait_until
+from validator.core.results import GapKind
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
-from validator.results.checks import GapKind
-from validator.service import model_check
-from validator.service.history import History
-from validator.service.schedule import Turn
-from validator.settings import Settings
+from validator.serve import model_check
+from validator.serve.history import History
+from validator.serve.schedule import Turn
 
 PLANE = compile_graph("g (float[n, height, width] x) => (float[n, height, width] y) { y = Tanh(x) }")
 

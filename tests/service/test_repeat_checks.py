@@ -7,13 +7,13 @@ from dataclasses import replace
 from tests.quarantine.rig import CACHE, LOAD_ALL, SteppedSidecar
 from tests.service.rig import put_model
 from validator.check import server
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
-from validator.results import Verdict
 from validator.runners import onnx
-from validator.service.history import History
-from validator.service.schedule import Turn
-from validator.settings import Settings
+from validator.serve.history import History
+from validator.serve.schedule import Turn
 
 CACHED = toy_config(extra="response_cache { enable: true }")
 ROOM_FOR_ONE = 5000

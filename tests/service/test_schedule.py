@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from validator.service.schedule import CheckQueue, Turn
+from validator.serve.schedule import CheckQueue, Turn
 
 
 def agenda_of(names, interval=300, budget=0.01, seed=0):

@@ -8,14 +8,14 @@ import pytest
 
 from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import NO_AUTO_COMPLETE, connect, wait_until
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.service import model_check
-from validator.service.controller import QuarantineController
-from validator.service.http.gate import Gate, Question
-from validator.service.stopping import Stop, Stopped
-from validator.service.worker import Worker
-from validator.settings import Settings
+from validator.serve import model_check
+from validator.serve.controller import QuarantineController
+from validator.serve.http.gate import Gate, Question
+from validator.serve.stopping import Stop, Stopped
+from validator.serve.worker import Worker
 from validator.triton.server import TritonServer
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from validator.settings import Settings
-from validator.settings.names import unknown_model_warnings
+from validator.core.settings import Settings
+from validator.core.settings.schema import unknown_model_warnings
 
 MODELS = ("classifier", "detector", "detector_shadow", "OCR", "ocs")
 

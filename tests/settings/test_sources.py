@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import run_cli
-from validator.errors import UsageError
-from validator.settings import load_settings
+from validator.core.errors import UsageError
+from validator.core.settings import load_settings
 
 CLEAN = """\
 interval: 60

@@ -13,11 +13,12 @@ from tests.quarantine.rig import write_ensemble
 from tests.runners.rig import runner_for
 from tests.service.rig import put_model
 from tests.support import connect, wait_until
-from validator.catalog.served import served_model
 from validator.demo.toy_model import toy_config
 from validator.runners.pipeline import PipelineRunner
-from validator.runners.wire import encode
-from validator.triton.server import Statistics, _parse_statistics
+from validator.triton.served import served_model
+from validator.triton.server import _parse_statistics
+from validator.triton.statistics import Statistics
+from validator.triton.wire import encode
 
 
 def rows(count):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tests.support import connect, wait_until
-from validator.errors import NoListener, NotExplicit, NotServed, TritonTimeout
-from validator.runners.wire import encode
-from validator.settings import Settings
+from validator.core.errors import NoListener, NotExplicit, NotServed, TritonTimeout
+from validator.core.settings import Settings
 from validator.triton.process import free_port
 from validator.triton.server import TritonServer
+from validator.triton.wire import encode
 
 
 def request(name, rows=1):

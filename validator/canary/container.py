@@ -20,8 +20,8 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils import parse_host
 
 from validator.canary.launch import Launch, StartFailed, Throwaway
-from validator.errors import UsageError
-from validator.system.waiting import signals_held
+from validator.core.errors import UsageError
+from validator.core.processes import signals_held
 from validator.triton.process import LOOPBACK, free_port
 
 LABEL = "triton-validator.canary"

@@ -8,17 +8,16 @@ import copy
 from collections.abc import Callable
 from dataclasses import replace
 
-from validator.catalog.folder import ModelFolder
-from validator.catalog.served import served_model
 from validator.check.options import CheckOptions, ProbeEvent
 from validator.check.server import check_model
-from validator.errors import TritonError, TritonUnreachable
-from validator.modelconfig import ModelConfig
-from validator.results import ModelResult, ReferenceInfo, Verdict
-from validator.results.checks import GapKind
+from validator.core.errors import TritonError, TritonUnreachable
+from validator.core.results import GapKind, ModelResult, ReferenceInfo, Verdict
+from validator.core.settings import Settings
+from validator.core.text import percent
+from validator.repository.config import ModelConfig
+from validator.repository.folder import ModelFolder
 from validator.runners.shadow import ShadowReference
-from validator.settings import Settings
-from validator.system.text import percent
+from validator.triton.served import served_model
 from validator.triton.server import TritonServer
 
 PROVIDER = "previous_version"

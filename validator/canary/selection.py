@@ -4,15 +4,14 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from validator.catalog.asked import why_unasked
-from validator.catalog.folder import ModelFolder
-from validator.catalog.served import unknown_model
-from validator.catalog.shadows import can_shadow, shadows_of
-from validator.lint import Repository
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.ensembles import with_members
-from validator.results import ModelResult, Verdict
-from validator.settings import Settings
+from validator.core.results import ModelResult, Verdict
+from validator.core.settings import Settings
+from validator.lint.rules import Repository
+from validator.repository.config import ModelConfig
+from validator.repository.config.ensembles import with_members
+from validator.repository.folder import ModelFolder
+from validator.repository.references import can_shadow, shadows_of
+from validator.triton.served import unknown_model, why_unasked
 
 
 @dataclass(frozen=True)

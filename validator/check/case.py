@@ -3,6 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from validator.check.arithmetic.grades import level, weigh
+from validator.check.arithmetic.limits import Limits
+from validator.check.arithmetic.outputs import Statistic
+from validator.check.arithmetic.terms import choose_terms
 from validator.check.checks import accuracy, batch_precision
 from validator.check.checks.base import CheckResult, Results
 from validator.check.evaluate import evaluate
@@ -13,12 +17,7 @@ from validator.check.prober import NOT_RUN_YET
 from validator.check.run import ALWAYS_MERGED, Run
 from validator.check.setup import Rules, rules_of, setup_of
 from validator.check.table import Cause, Comparison, Kind, Predictions, Setup, rows_of
-from validator.judge.limits import Limits
-from validator.judge.outputs import Statistic
-from validator.judge.terms import choose_terms
-from validator.judge.weigh import level, weigh
-from validator.results import Evidence, Measurement
-from validator.results.checks import Covered, Gap, GapKind, Outcome
+from validator.core.results import Covered, Evidence, Gap, GapKind, Measurement, Outcome
 
 _NEGATIVES = CheckResult(
     Outcome.DOUBTFUL,

@@ -11,24 +11,22 @@ from dataclasses import replace
 from validator.check.case import check_case
 from validator.check.checks import agreement
 from validator.check.checks.base import TOO_BUSY, not_run
-from validator.check.findings import Findings
 from validator.check.opening import Case, Opener
 from validator.check.options import USUAL, CheckOptions, new_seed
 from validator.check.plan import Plan
+from validator.check.pool import CaseReference
 from validator.check.prober import OnlyCached, Prober
-from validator.check.reference import CaseReference
 from validator.check.table import Predictions
-from validator.check.verdict import conclude
-from validator.errors import InferenceError, ReferenceUnusable, SampleError, Unloaded, Unsafe
-from validator.probe.constraints import is_crash
-from validator.probe.layout import Layout, NotABatchAxis, layout_of
-from validator.probe.warmup import Warmup, with_warmup_values
-from validator.results import ModelResult, ReferenceInfo, Verdict
-from validator.results.checks import Gap, GapKind
+from validator.check.verdict import Findings, conclude
+from validator.core.errors import InferenceError, ReferenceUnusable, SampleError, Unloaded, Unsafe
+from validator.core.memory import request_byte_limit, return_freed_memory
+from validator.core.results import Gap, GapKind, ModelResult, ReferenceInfo, Verdict
+from validator.core.settings import ModelSettings, Settings
+from validator.core.tensors import Signature
+from validator.inputs.constraints import is_crash
+from validator.inputs.layout import Layout, NotABatchAxis, layout_of
+from validator.inputs.warmup import Warmup, with_warmup_values
 from validator.runners.base import Reference, Runner
-from validator.settings import ModelSettings, Settings
-from validator.system.memory import request_byte_limit, return_freed_memory
-from validator.tensors import Signature
 
 ALL_SIZES = "all batch sizes"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from validator.check.checks import accuracy, agreement, batch, batch_precision, exceptions, finite, merged, repeatable
 from validator.check.checks.base import Asking, CheckResult, Results, need_after
 from validator.check.table import Comparison, Kind, Need, Predictions, Probe, Table
-from validator.probe.batches import EVERY_SIZE_UP_TO, covering
+from validator.inputs.batches import EVERY_SIZE_UP_TO, covering
 
 WITHOUT_REFERENCE: Mapping[str, Callable[[Table, Results], Asking[CheckResult]]] = {
     "finite": finite.check,

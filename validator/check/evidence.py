@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from validator.check.arithmetic.grades import Reading
 from validator.check.pool import HELD_BYTES, Entry, Pool
 from validator.check.table import Answer
-from validator.judge.weigh import Reading
-from validator.probe.layout import Layout
-from validator.results import Evidence
-from validator.tensors import Tensors
+from validator.core.results import Evidence
+from validator.core.tensors import Tensors
+from validator.inputs.layout import Layout
 
 
 class Exhibits:

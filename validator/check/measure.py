@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from validator.check.arithmetic.grades import Row
+from validator.check.arithmetic.limits import Limits, is_same_answer
+from validator.check.arithmetic.outputs import Difference, Key, Labels, Rule, Values, compare
 from validator.check.pool import HELD_BYTES, Pool
-from validator.judge.limits import Limits, is_same_answer
-from validator.judge.outputs import Difference, Key, Labels, Rule, Values, compare
-from validator.judge.weigh import Row
-from validator.tensors import Tensors, is_float
+from validator.core.tensors import Tensors, is_float
 
 _MOST_VARIANTS = 20
 

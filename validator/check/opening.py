@@ -6,24 +6,23 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from validator.check.pool import HELD_BYTES, Pool
+from validator.check.arithmetic.grades import WITNESSES
+from validator.check.arithmetic.limits import is_obvious
+from validator.check.arithmetic.outputs import compare, grains_of
+from validator.check.arithmetic.recognise import choose_rules, has_nan
+from validator.check.pool import HELD_BYTES, CaseReference, Pool
 from validator.check.prober import Prober
-from validator.check.reference import CaseReference
-from validator.errors import InferenceError, SampleError, Unsafe
-from validator.judge.limits import is_obvious
-from validator.judge.outputs import compare, grains_of
-from validator.judge.recognise import choose_rules, has_nan
-from validator.judge.weigh import WITNESSES
-from validator.probe import shapes
-from validator.probe.batches import POOL
-from validator.probe.constraints import learn, within
-from validator.probe.layout import Layout
-from validator.probe.padding import is_padded, with_padding
-from validator.probe.shapes import ShapeChoice
-from validator.probe.source import supply
-from validator.probe.values import SMALL_INTEGERS
-from validator.settings import ModelSettings
-from validator.tensors import Sample, Shape, is_float, least_bytes
+from validator.core.errors import InferenceError, SampleError, Unsafe
+from validator.core.settings import ModelSettings
+from validator.core.tensors import Sample, Shape, is_float, least_bytes
+from validator.inputs import shapes
+from validator.inputs.batches import POOL
+from validator.inputs.constraints import learn, within
+from validator.inputs.layout import Layout
+from validator.inputs.padding import is_padded, with_padding
+from validator.inputs.shapes import ShapeChoice
+from validator.inputs.source import supply
+from validator.inputs.values import SMALL_INTEGERS
 
 Shapes = Mapping[str, Shape]
 _ALL_NAN = "The reference gives NaN for these inputs too, so nothing was compared"

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from validator.modelconfig.accelerator import Profile
+from validator.repository.config.traits import Profile
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from validator.check.opening import Case, Opener
-from validator.errors import InferenceError, SampleError, Unsafe
-from validator.probe import shapes
-from validator.probe.constraints import is_outside_profiles
-from validator.probe.padding import are_padded_alike
-from validator.probe.profiles import further_ranges
-from validator.probe.shapes import ShapeChoice
-from validator.probe.source import in_probing_order
-from validator.probe.values import can_vary, has_vocabulary
-from validator.results.checks import Gap
-from validator.runners.wire import digest
-from validator.samples import read_samples
-from validator.tensors import VARIABLE, Sample, Shape
+from validator.core.errors import InferenceError, SampleError, Unsafe
+from validator.core.results import Gap
+from validator.core.tensors import VARIABLE, Sample, Shape
+from validator.inputs import shapes
+from validator.inputs.constraints import is_outside_profiles
+from validator.inputs.padding import are_padded_alike
+from validator.inputs.samples.reading import read_samples
+from validator.inputs.shapes import ShapeChoice, further_ranges
+from validator.inputs.source import in_probing_order
+from validator.inputs.values import can_vary, has_vocabulary
+from validator.triton.wire import digest
 
 _MOST_REAL_SAMPLES = 64
 _SLOW_SECONDS = 0.25

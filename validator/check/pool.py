@@ -6,17 +6,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+from validator.check.arithmetic.distance import rough_distance
+from validator.check.arithmetic.grades import WITNESSES
+from validator.check.arithmetic.recognise import has_nan
 from validator.check.prober import OnlyCached, Prober, Response, one_ran_as_sent
-from validator.check.reference import CaseReference
-from validator.errors import InferenceError, Unsafe
-from validator.judge.distance import rough_distance
-from validator.judge.recognise import has_nan
-from validator.judge.weigh import WITNESSES
-from validator.probe.layout import Layout
-from validator.runners.base import AsSent
-from validator.samples.strings import byte_size
-from validator.settings import ModelSettings
-from validator.tensors import Sample, Tensors
+from validator.core.errors import InferenceError, ReferenceUnusable, Unsafe
+from validator.core.results import ReferenceInfo
+from validator.core.settings import ModelSettings
+from validator.core.strings import byte_size
+from validator.core.tensors import Sample, Tensors
+from validator.inputs.layout import Layout
+from validator.runners.adapter import ReferenceAdapter, ReferenceRefused
+from validator.runners.base import AsSent, Reference
 
 HELD_BYTES = 2**28
 """Of the first pool's inputs and answers alone, and again of each kind of answer that is kept beside them."""
@@ -26,6 +27,46 @@ _FAR = 0.1
 _MOST_DRAWS_EACH = 4
 _AGREEMENT = 6
 """In the weights of `AsSent`. With no reference to expose it, a merged answer would make right batches look wrong."""
+
+
+class CaseReference:
+    def __init__(self, reference: Reference | None, layout: Layout) -> None:
+        self._reference = reference
+        self.adapter: ReferenceAdapter | None = None
+        self.problem: ReferenceUnusable | None = None
+        self.refusal = ""
+        """The last one, until it is cleared."""
+        self.info: ReferenceInfo | None = None
+        """Set once it has answered."""
+        with self._noting():
+            self.adapter = ReferenceAdapter(reference, layout) if reference else None
+
+    def answer(self, sample: Sample) -> Tensors:
+        """Or else the one on record, which may be empty."""
+        if self._reference and self.adapter:
+            with self._noting():
+                answer = self.adapter.answer(sample.inputs)
+                self.info = self._reference.info
+                return answer
+        return sample.expected
+
+    def answers(self, rows: Sequence[Tensors]) -> list[Tensors]:
+        """To one request. Empty if it gives none, which is no gap."""
+        refusal, answers = self.refusal, []
+        if self.adapter:
+            with self._noting():
+                answers = self.adapter.answers(rows) if rows[1:] else [self.adapter.answer(rows[0])]
+        self.refusal = refusal
+        return answers
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except ReferenceRefused as error:
+            self.refusal = str(error)
+        except ReferenceUnusable as error:
+            self.adapter, self.problem = None, error
 
 
 @dataclass(frozen=True)

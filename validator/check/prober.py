@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from validator.check.options import CheckOptions, ProbeEvent
-from validator.errors import Crowded, InferenceError, Unsafe
-from validator.probe.batches import divisions
-from validator.probe.constraints import is_crowded_out
-from validator.probe.layout import Layout
+from validator.core.errors import Crowded, InferenceError, Unsafe
+from validator.core.memory import return_freed_memory
+from validator.core.tensors import Tensors
+from validator.inputs.batches import divisions
+from validator.inputs.constraints import is_crowded_out
+from validator.inputs.layout import Layout
 from validator.runners.base import AsSent, MergingRunner, OverlappingRunner, Reply, Runner, SharedRunner
-from validator.system.memory import return_freed_memory
-from validator.tensors import Tensors
 
 NOT_RUN_YET = "ONNX Runtime has not run them yet, and could rebuild its engine while clients wait"
 _MOST_TRIES = 32

@@ -7,6 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from validator.check.arithmetic.distance import rough_distance
+from validator.check.arithmetic.limits import Limits
+from validator.check.arithmetic.outputs import grains_of
 from validator.check.checks import agreement
 from validator.check.evidence import Exhibits, evidence_alone
 from validator.check.measure import Measure
@@ -26,15 +29,12 @@ from validator.check.table import (
     Setup,
     Table,
 )
-from validator.errors import InferenceError, Unsafe
-from validator.judge.distance import rough_distance
-from validator.judge.limits import Limits
-from validator.judge.outputs import grains_of
-from validator.probe.batches import EVERY_SIZE_UP_TO
-from validator.probe.constraints import is_crash, is_outside_profiles
-from validator.probe.variations import nudged
+from validator.core.errors import InferenceError, Unsafe
+from validator.core.tensors import Tensors
+from validator.inputs.batches import EVERY_SIZE_UP_TO
+from validator.inputs.constraints import is_crash, is_outside_profiles
+from validator.inputs.source import nudged
 from validator.runners.base import AsSent
-from validator.tensors import Tensors
 
 ALWAYS_MERGED = "Triton merged our probes with clients' requests"
 _PATIENCE_FOR_A_NEW_SIZE = 3

@@ -6,37 +6,42 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from validator.catalog.engine_files import engine_files, engine_sha256
-from validator.catalog.loading import Loader
-from validator.catalog.repository import model_folder, open_repositories
-from validator.catalog.served import ServedModel, discover, warn_of_unknown_models
-from validator.catalog.warmup import read_warmup
 from validator.check.engine import ALL_SIZES, check_engine
 from validator.check.options import USUAL, CheckOptions, ProbeEvent, ignore, new_seed
-from validator.errors import InferenceError, TritonError, TritonUnreachable, ValidatorError
-from validator.history.recorder import Archive, Recorder
-from validator.modelconfig import ModelConfig, config_path, read_content
-from validator.modelconfig.accelerator import builds_on_demand, declared_profile, profile_of_sizes
-from validator.modelconfig.marks import former_limit
-from validator.modelconfig.splitting import own_name
-from validator.modelconfig.traits import instance_count, is_ensemble, is_plan, signature_of, uses_tensorrt
-from validator.report.advice import repair_command, software_versions
-from validator.results import ModelResult, Report, Verdict
-from validator.results.checks import GapKind
-from validator.results.pipelines import with_blame
+from validator.check.other_versions import settled_by_other_versions
+from validator.check.pipelines import with_blame, with_coverage
+from validator.core.advice import repair_command, software_versions
+from validator.core.errors import InferenceError, TritonError, TritonUnreachable, ValidatorError
+from validator.core.memory import request_byte_limit
+from validator.core.results import GapKind, ModelResult, Report, Verdict
+from validator.core.settings import Settings
+from validator.core.tensors import VARIABLE
+from validator.inputs.warmup import read_warmup
+from validator.repository.config import ModelConfig, config_path, read_content
+from validator.repository.config.marks import former_limit
+from validator.repository.config.splitting import own_name
+from validator.repository.config.traits import (
+    builds_on_demand,
+    declared_profile,
+    instance_count,
+    is_ensemble,
+    is_plan,
+    profile_of_sizes,
+    signature_of,
+    uses_tensorrt,
+)
+from validator.repository.files import engine_files, engine_sha256, model_folder, open_repositories
 from validator.runners.base import Reference
 from validator.runners.cached import AnswerCache
 from validator.runners.clients import ClientMemory
-from validator.runners.other_versions import settled_by_other_versions
 from validator.runners.pipeline import PipelineRunner
-from validator.runners.pipeline_coverage import with_coverage
-from validator.runners.pipeline_reference import beside_pipeline
 from validator.runners.references import open_reference
+from validator.runners.shadow import beside_pipeline
 from validator.runners.stage import as_inference_errors
 from validator.runners.triton import TritonRunner
-from validator.settings import Settings
-from validator.system.memory import request_byte_limit
-from validator.tensors import VARIABLE
+from validator.state.history.recorder import Archive, Recorder
+from validator.triton.loading import Loader
+from validator.triton.served import ServedModel, discover, warn_of_unknown_models
 from validator.triton.server import TritonServer
 
 _PROGRESS_SECONDS = 10

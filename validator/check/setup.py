@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from validator.check.arithmetic.outputs import Items, Rule, Values, compare, grains_of, tensors_of
+from validator.check.arithmetic.recognise import choose_rules
 from validator.check.opening import Case, Opened
 from validator.check.pool import Pool
 from validator.check.table import Kind, Probe, Setup
-from validator.errors import SampleError
-from validator.judge.outputs import Items, Rule, Values, compare, grains_of, tensors_of
-from validator.judge.recognise import choose_rules
-from validator.probe.batches import EVERY_SIZE_UP_TO, plan_sweep, swept_sizes
-from validator.probe.padding import lengths_of
-from validator.probe.values import has_vocabulary, image_axes
-from validator.settings import ModelSettings
-from validator.settings.model import OutputSettings
-from validator.tensors import is_float
+from validator.core.errors import SampleError
+from validator.core.settings import ModelSettings
+from validator.core.settings.model import OutputSettings
+from validator.core.tensors import is_float
+from validator.inputs.batches import EVERY_SIZE_UP_TO, plan_sweep, swept_sizes
+from validator.inputs.padding import lengths_of
+from validator.inputs.values import has_vocabulary, image_axes
 
 _LEAST_VARIATION = 1e-3
 """Samples whose answers are closer than TF32's rounding could be swapped without a trace."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 
-from validator.judge.agreement import Mark, Term
-from validator.judge.limits import Limits
-from validator.judge.outputs import Grain, Key
-from validator.judge.weigh import Row, level
-from validator.probe.layout import Layout
-from validator.results import Evidence
+from validator.check.arithmetic.agreement import Mark, Term
+from validator.check.arithmetic.grades import Row, level
+from validator.check.arithmetic.limits import Limits
+from validator.check.arithmetic.outputs import Grain, Key
+from validator.core.results import Evidence
+from validator.core.settings import ModelSettings
+from validator.inputs.layout import Layout
 from validator.runners.base import AsSent
-from validator.settings import ModelSettings
 
 MOST_ROUNDS = 4
 """Of fresh samples."""

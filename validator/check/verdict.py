@@ -1,17 +1,19 @@
-"""The verdict is the worst result of any check in any case, and the safe size is the smallest."""
+"""The verdict is the worst result of any check in any case. Its reason is written last, and no code reads it."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from validator.check import wording
+from validator.check.arithmetic.grades import Reading, gravest
+from validator.check.case import CaseReport
 from validator.check.checks.accuracy import AGAINST_REFERENCE
-from validator.check.checks.base import TOO_BUSY, not_run
+from validator.check.checks.base import TOO_BUSY, CheckResult, not_run
 from validator.check.evaluate import WITH_REFERENCE, WITHOUT_REFERENCE
-from validator.check.findings import Findings
-from validator.errors import BucketError, BucketOutage
-from validator.results import ModelResult, Verdict
-from validator.results.checks import CheckSummary, Gap, GapKind, Outcome
-from validator.settings import ModelSettings
+from validator.core.errors import BucketError, BucketOutage, ReferenceUnusable
+from validator.core.results import CheckSummary, Evidence, Gap, GapKind, ModelResult, Outcome, ReferenceInfo, Verdict
+from validator.core.settings import ModelSettings
+from validator.core.text import percent, spans
+from validator.inputs.layout import Layout
 
 _ALIKE_IN_NOISE = (
     "Every sample gave much the same answer, as when a detector finds nothing in noise; give real `samples`"
@@ -23,21 +25,137 @@ _ALIKE_ON_SAMPLES = (
 _NOTHING = "There was nothing to compare: no batch above 1 ran, and there is no reference; set `reference`"
 
 
+@dataclass
+class Findings:
+    layout: Layout
+    cases: list[CaseReport] = field(default_factory=list)
+    obstacles: list[CheckResult] = field(default_factory=list)
+    """Of the cases that could not begin."""
+    gaps: list[Gap] = field(default_factory=list)
+    avoids_negatives: bool = False
+    agreement: CheckResult = field(default_factory=lambda: not_run("these outputs are not the model's own"))
+    disagreement: Evidence | None = None
+    reference: ReferenceInfo | None = None
+    reference_problem: ReferenceUnusable | None = None
+
+    def add(self, case: CaseReport) -> None:
+        """Only the worst case keeps its evidence, which holds whole batches."""
+        worst = max([*self.cases, case], key=lambda each: each.worst.rank)
+        self.cases = [each if each is worst else replace(each, evidence=None) for each in (*self.cases, case)]
+
+    @property
+    def results(self) -> list[CheckResult]:
+        return [*(each for case in self.cases for each in case.results.values()), self.agreement, *self.obstacles]
+
+    def results_of(self, check: str) -> list[CheckResult]:
+        return [self.agreement] if check == "agreement" else [case.results[check] for case in self.cases]
+
+    @property
+    def worst(self) -> CheckResult:
+        return max(self.results, key=lambda each: each.rank)
+
+    @property
+    def worst_case(self) -> CaseReport | None:
+        worst = self.worst
+        return next((case for case in self.cases if case.worst is worst), None)
+
+    @property
+    def cap(self) -> int | None:
+        """The smallest that any failure calls for. It also stays below any size that is in doubt."""
+        caps = [each.safe_size for each in self.results if each.safe_size]
+        return min([*caps, *(size - 1 for each in self.results for size in each.sizes_in_doubt)]) if caps else None
+
+    def reading_of(self, *checks: str) -> Reading | None:
+        """The error that tells most. For a fault, that is the one at the smallest size."""
+        results = [each for check in checks for each in self.results_of(check) if each.reading]
+        worst = max(results, key=lambda each: each.rank, default=None)
+        return worst.reading if worst and worst.has_failed else gravest(each.reading for each in results)
+
+    def all_gaps(self) -> Iterator[Gap]:
+        """What every case left out is said once, and anything else with the name of its case."""
+        thorough = [_gaps_of(case) for case in self.cases if case.setup.is_thorough and not case.setup.is_mixed]
+        for case in self.cases:
+            for gap in _gaps_of(case):
+                is_general = not case.label or all(gap in other for other in thorough)
+                yield gap if is_general else replace(gap, what=f"{gap.what} of {case.label}")
+        yield from (gap for each in (*self.obstacles, self.agreement) for gap in each.gaps)
+        yield from self.gaps
+
+
+def _gaps_of(case: CaseReport) -> Sequence[Gap]:
+    return [*(gap for each in case.results.values() for gap in each.gaps), *case.gaps]
+
+
+def trouble(found: Findings) -> Iterator[str]:
+    """What is wrong or in doubt, from which size, and what is safe."""
+    worst, case, cap, can_cap = found.worst, found.worst_case, found.cap, found.layout.declared
+    if worst.safe_size:
+        safe = f"Safe batch size: {cap}" if can_cap else f"Clients must send at most {cap} at a time"
+        yield f"{worst.summary}. {safe}"
+    else:
+        yield f"{worst.summary}. No cap cures that" if worst.has_failed else worst.summary
+    if reading := worst.reading:
+        inputs = f"With {case.label}, in" if case and case.label else "In"
+        row = f", row {reading.row.position}" if reading.row.size > 1 else ""
+        passed = reading.limit.fault if reading.error > reading.limit.fault else reading.limit.suspect
+        limit = f"; the limit is {percent(passed)}" if math.isfinite(reading.error) else ""
+        yield f"{inputs} output {reading.key.output}{row}{limit}"
+    yield from worst.details
+    on_samples = [each.worst for each in found.cases if each.setup.is_real]
+    if on_samples and not worst.safe_size and not any(each.is_troubled for each in (*on_samples, found.agreement)):
+        yield "Only generated inputs showed it. If no client sends such inputs, set `generated_inputs: false`"
+    if worst.safe_size and not can_cap:
+        yield "Its max_batch_size is 0, so no cap can contain it"
+    elif cap and worst.safe_size and cap < worst.safe_size:
+        yield f"The safe size stays below {cap + 1}, which is in doubt"
+    elif cap and can_cap and not worst.safe_size:
+        second = max((each for each in found.results if each.safe_size), key=lambda each: each.rank)
+        yield f"It has a second fault, which a cap of {cap} cures. {second.summary}"
+
+
+def closeness(found: Findings) -> Iterator[str]:
+    """Of an engine that passed."""
+    batched, alone = found.reading_of("batch", "batch_precision"), found.reading_of("accuracy")
+    if batched:
+        largest = max(size for case in found.cases for size in case.covered.batch_sizes)
+        base = min(case.setup.base for case in found.cases)
+        where = "alone" if base == 1 else f"in row 0 of batch {base}"
+        yield f"Batches up to {largest} are within {percent(batched.error)} of the same samples {where}"
+    elif merged := found.reading_of("merged"):
+        yield f"Merged requests are within {percent(merged.error)} of the same requests alone"
+    if alone:
+        yield f"Alone it is within {percent(alone.error)} of the reference"
+    if not found.reading_of("batch", "merged", "accuracy"):
+        yield "It passed every check that could run"
+
+
+def remarks(found: Findings, failing_sample: str | None) -> Iterator[str]:
+    if failing_sample:
+        yield f"The failing sample is {failing_sample}"
+    if found.agreement.agreement and found.worst is not found.agreement:
+        words = str(found.agreement.agreement)
+        yield words[0].upper() + words[1:]
+    for sizes in filter(None, (case.sizes_outside_profiles for case in found.cases)):
+        yield f"The engine's profiles refuse batches of {spans(sizes)}"
+    if found.avoids_negatives:
+        yield "Negative inputs gave NaN, so only positive ones were used"
+
+
 def conclude(blank: ModelResult, found: Findings, settings: ModelSettings, requires_reference: bool) -> ModelResult:
     worst, case = found.worst, found.worst_case
     gaps, lacks_reference = _reference_gaps(found, settings, requires_reference)
     if worst.has_failed:
-        verdict, lines = Verdict.BATCH_DIVERGENT if worst.safe_size else Verdict.WRONG, [*wording.trouble(found)]
+        verdict, lines = Verdict.BATCH_DIVERGENT if worst.safe_size else Verdict.WRONG, [*trouble(found)]
     elif worst.is_troubled:
-        verdict, lines = Verdict.SUSPECT, [*wording.trouble(found)]
+        verdict, lines = Verdict.SUSPECT, [*trouble(found)]
     elif obstacle := worst.summary if worst.blocks_pass else _why_no_pass(found) or lacks_reference:
         verdict, lines = Verdict.INCONCLUSIVE, [obstacle]
     else:
-        verdict, lines = Verdict.HEALTHY, [*wording.closeness(found)]
+        verdict, lines = Verdict.HEALTHY, [*closeness(found)]
     evidence = case.evidence if case else found.disagreement if worst.has_failed else None
     failing_sample = (evidence.failing_sample or None) if evidence else None
     summary, *details = dict.fromkeys(
-        f"{line.removesuffix('.')}." for line in (*lines, *wording.remarks(found, failing_sample))
+        f"{line.removesuffix('.')}." for line in (*lines, *remarks(found, failing_sample))
     )
     result = replace(
         blank,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from validator.cli import options
-from validator.errors import ExitCode
-from validator.system.text import printable
+from validator.core.errors import ExitCode
+from validator.core.text import printable
 
 if TYPE_CHECKING:
     from validator.quarantine.manual import ChangeResult

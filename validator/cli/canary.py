@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from validator.cli import lint, options
-from validator.errors import ExitCode, UsageError
-from validator.system.files import repository_holding
+from validator.core.errors import ExitCode, UsageError
+from validator.core.files import repository_holding
 
 if TYPE_CHECKING:
-    from validator.canary import Canary
     from validator.canary.launch import Launch
+    from validator.canary.run import Canary
 
 _REPORT_FLAGS = ("json_file", "junit", "html", "evidence")
 _server = options.together(
@@ -55,11 +55,11 @@ def command(directory: Path, linted: bool, triton_release: str | None, **flags: 
     Never writes into DIR. Exits 1 for a faulty model or a lint error, and 3 if a model does not load or cannot be
     judged, or if nothing was checked.
     """
-    from validator.canary import refusal
     from validator.canary.launch import gpu_variables
+    from validator.canary.run import refusal
     from validator.cli.reporting import probe_progress, publish
+    from validator.core.processes import exit_on_signals
     from validator.lint.settings_file import check_names
-    from validator.system.waiting import exit_on_signals
 
     files = {flag: flags.pop(flag) for flag in _REPORT_FLAGS}
     canary = _canary(directory, flags)
@@ -81,8 +81,8 @@ def command(directory: Path, linted: bool, triton_release: str | None, **flags: 
 
 
 def _canary(directory: Path, flags: dict[str, Any]) -> Canary:
-    from validator.canary import Canary
-    from validator.lint import read_repository
+    from validator.canary.run import Canary
+    from validator.lint.rules import read_repository
 
     launch = _launch(directory, flags)
     max_batch_size, retrained = flags.pop("max_batch_size"), flags.pop("retrained")

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from validator.cli import options
-from validator.errors import ExitCode
+from validator.core.errors import ExitCode
 
 
 @click.command("check")
@@ -25,8 +25,8 @@ def command(
     settings = options.settings_from(flags)
     from validator.check.server import check_server
     from validator.cli.reporting import probe_progress, publish
-    from validator.quarantine.archive import HistoryFiles
-    from validator.quarantine.state.caps import with_known_caps
+    from validator.state.caps import with_known_caps
+    from validator.state.history.files import HistoryFiles
 
     with probe_progress() as on_step:
         report = check_server(settings, on_step, archive=HistoryFiles.for_check(settings))

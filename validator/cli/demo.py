@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from validator.errors import ExitCode
-from validator.system.waiting import on_signals
+from validator.core.errors import ExitCode
+from validator.core.processes import on_signals
 
 
 @click.command("demo", short_help="Watch a wrong engine get found and capped on a local Triton.")
@@ -18,7 +18,7 @@ def command(simulate: bool) -> ExitCode:
     downloads Triton (55 MB). Everything else happens in a scratch folder. Exits 0 when the story held.
     """
     from validator.demo.story import tell
-    from validator.engines import why_no_tensorrt
+    from validator.engines.inspection import why_no_tensorrt
 
     simulated = simulate or why_no_tensorrt() is not None
     if simulated:

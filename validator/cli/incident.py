@@ -6,7 +6,7 @@ import click
 
 from validator.cli import options
 from validator.cli.status import state_dir_from
-from validator.errors import ExitCode, Refused, UsageError
+from validator.core.errors import ExitCode, Refused, UsageError
 
 
 @click.command("incident")
@@ -26,7 +26,7 @@ def command(
 
     Reads the state folder, and contacts no server. Exit codes: 0, or 1 if nothing is known of the model.
     """
-    from validator.quarantine.incident import find_incident, members_to_ask_about
+    from validator.incident.story import find_incident, members_to_ask_about
     from validator.report.incident import incident_html, incident_json, incident_text
 
     if options.is_stdout(json_file) and options.is_stdout(html):

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from validator.buckets.paths import is_url
 from validator.cli import options
-from validator.errors import ExitCode
+from validator.core.errors import ExitCode
+from validator.core.paths import is_url
 
 triton_release = click.option(
     "--triton-release",
@@ -49,9 +49,9 @@ def command(
 
     Exits 1 on any error, and 3 if DIR holds no model.
     """
-    from validator.buckets.files import refresh
-    from validator.lint import lint, read_repository
     from validator.lint.findings import findings_json
+    from validator.lint.rules import lint, read_repository
+    from validator.repository.buckets.files import refresh
 
     settings = options.settings_from(flags | {"repository": (directory,) if is_url(directory) else ()})
     directory = settings.repository[0] if is_url(directory) else directory

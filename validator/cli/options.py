@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from validator.errors import UsageError
+from validator.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from validator.settings import Settings
+    from validator.core.settings import Settings
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
@@ -71,7 +71,7 @@ report_files = together(
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:
     """`flags` holds `config` and any flags that are named like a setting."""
-    from validator.settings import load_settings
+    from validator.core.settings import load_settings
 
     return load_settings(flags.get("config"), {key: value for key, value in flags.items() if key != "config"})
 

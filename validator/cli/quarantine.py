@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from validator.cli import acting, options
-from validator.errors import ExitCode, UsageError
+from validator.core.errors import ExitCode, UsageError
 
 
 @click.command("quarantine")
@@ -29,7 +29,7 @@ def command(name: str, max_batch_size: int | None, action: Any, reason: str, off
     Exit codes: 0 done, 1 refused, 3 not in effect yet.
     """
     from validator.quarantine.manual import by_hand
-    from validator.quarantine.state.record import LIMITING, Measure
+    from validator.state.record import LIMITING, Measure
 
     if max_batch_size and action not in LIMITING:
         raise UsageError(f"--max-batch-size has no meaning with --action {action}; leave one out")

@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from validator.cli import acting, options
-from validator.errors import ExitCode, UsageError
-from validator.system.text import printable
+from validator.core.errors import ExitCode, UsageError
+from validator.core.text import printable
 
 
 @click.command("release")
@@ -24,9 +24,9 @@ def command(
 
     Exit codes: 0 done, 1 refused, 3 not in effect yet.
     """
-    from validator.errors import Refused
+    from validator.core.errors import Refused
+    from validator.core.results_json import read_report
     from validator.quarantine.manual import by_hand
-    from validator.results.reading import read_report
 
     if (name is not None) == everything:
         raise UsageError("name one model, or pass --all")

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from validator.cli import options, searching
-from validator.errors import ExitCode
+from validator.core.errors import ExitCode
 
 
 @click.command("repair")

@@ -12,14 +12,14 @@ from rich.text import Text
 from validator.check.options import ProbeEvent
 from validator.check.server import describe_step, progress_lines
 from validator.cli.options import is_stdout, write_output
-from validator.errors import ExitCode, UsageError
+from validator.core.errors import ExitCode, UsageError
+from validator.core.results import Report
+from validator.core.results_json import report_json
+from validator.core.text import printable
 from validator.report.evidence import write_evidence
 from validator.report.junit import junit_xml
 from validator.report.privacy import create, holds_samples
 from validator.report.terminal import print_report
-from validator.results import Report
-from validator.results.codec import report_json
-from validator.system.text import printable
 
 
 @contextmanager

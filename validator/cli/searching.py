@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from validator.cli import lint, options
-from validator.errors import ExitCode, UsageError
+from validator.core.errors import ExitCode, UsageError
+from validator.core.files import repository_holding
 from validator.repair.clock import Clock
-from validator.system.files import repository_holding
 
 if TYPE_CHECKING:
     from validator.repair.problem import Problem

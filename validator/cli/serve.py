@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from validator.cli import options
-from validator.errors import ExitCode
-from validator.system.text import printable
+from validator.core.errors import ExitCode
+from validator.core.text import printable
 
 
 class _OneLine(logging.Formatter):
@@ -37,7 +37,7 @@ def command(**flags: Any) -> ExitCode:
     Waits for Triton and outlives its restarts. Answers /metrics, /healthz, /readyz, /verdicts and /gate.
     SIGTERM or Ctrl-C stops it, with exit code 0.
     """
-    from validator.service.stopping import Stop
+    from validator.serve.stopping import Stop
 
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
@@ -47,7 +47,7 @@ def command(**flags: Any) -> ExitCode:
     # Before the heavy imports, so that an early signal is a clean stop too.
     with stop.on_signals():
         settings = options.settings_from(flags)
-        from validator.service.sidecar import serve
+        from validator.serve.sidecar import serve
 
         serve(settings, stop)
     logging.getLogger(__name__).info("stopped")

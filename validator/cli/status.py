@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from validator.cli import options
-from validator.errors import ExitCode, UsageError
+from validator.core.errors import ExitCode, UsageError
 
 
 @click.command("status")
@@ -20,8 +20,8 @@ from validator.errors import ExitCode, UsageError
 @options.config
 def command(patch: bool, json_file: Path | None, **flags: Any) -> ExitCode:
     """Show what is faulty, quarantined or pending, why, and since when."""
-    from validator.quarantine.state.listing import Listing
-    from validator.quarantine.state.store import Store
+    from validator.report.status import Listing
+    from validator.state.store import Store
 
     if patch and options.is_stdout(json_file):
         raise UsageError("--patch and `--json -` both need standard output; give --json a file")
@@ -41,7 +41,7 @@ def command(patch: bool, json_file: Path | None, **flags: Any) -> ExitCode:
 
 def state_dir_from(flags: Mapping[str, Any]) -> Path:
     """The settings take longer to import than all the rest, so they are loaded only when a file may hold the answer."""
-    from validator.system.files import default_state_dir
+    from validator.core.files import default_state_dir
 
     given = flags["state_dir"] or os.environ.get("TRITON_VALIDATOR_STATE_DIR")
     if flags["config"] or (not given and os.environ.get("TRITON_VALIDATOR_CONFIG")):

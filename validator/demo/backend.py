@@ -14,13 +14,13 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 import triton_python_backend_utils as pb
 
+from validator.core.errors import InferenceError
+from validator.core.tensors import DTYPES, Tensors
 from validator.demo.load_rules import onnxruntime, tensorrt
 from validator.demo.load_rules.tensors import Config, session_tensors
 from validator.demo.standin import MAGIC, StandIn, StandInRunner, cpu_session
-from validator.errors import InferenceError
 from validator.runners.base import Reply, Runner
-from validator.runners.joining import Joining
-from validator.tensors import DTYPES, Tensors
+from validator.runners.ragged import Joining
 
 if TYPE_CHECKING:
     from validator.runners.tensorrt import TensorRTRunner

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from validator.core.settings import Settings
 from validator.demo.traffic import is_spoilt
-from validator.modelconfig.traits import signature_of
+from validator.repository.config.traits import signature_of
 from validator.runners.onnx import OnnxReference
-from validator.runners.wire import decode, encode
-from validator.settings import Settings
 from validator.triton.server import TritonServer
+from validator.triton.wire import decode, encode
 
 CLIENTS = 8
 _BURSTS = 5

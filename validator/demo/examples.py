@@ -11,15 +11,15 @@ from pathlib import Path
 
 import onnx
 
+from validator.core.errors import ExitCode, UsageError, ValidatorError
+from validator.core.files import replace_file
 from validator.demo.networks import NETWORKS, drill
-from validator.engines import describe_plan, why_no_tensorrt
 from validator.engines.builder import build_plan
 from validator.engines.facts import BuildFailed, NoTensorRT, PlanUnreadable, ShapeRange
+from validator.engines.inspection import describe_plan, why_no_tensorrt
 from validator.engines.isolation import ChildFailed, call_isolated
 from validator.engines.options import BuildOptions
 from validator.engines.trtexec import build_arguments, find_trtexec, run_trtexec
-from validator.errors import ExitCode, UsageError, ValidatorError
-from validator.system.files import replace_file
 
 MAX_BATCH_SIZE = 8
 LOCAL_TRITON_ARGUMENTS = ("--backend-config=python,shm-default-byte-size=268435456",)

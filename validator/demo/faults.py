@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from validator.errors import InferenceError
-from validator.tensors import Array, Tensors, is_float
+from validator.core.errors import InferenceError
+from validator.core.tensors import Array, Tensors, is_float
 
 
 @dataclass(frozen=True)

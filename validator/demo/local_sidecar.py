@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from validator.errors import ValidatorError
-from validator.settings.sources import VARIABLE_PREFIX
-from validator.system.child import start_python
+from validator.core.errors import ValidatorError
+from validator.core.processes import start_python
+from validator.core.settings.sources import VARIABLE_PREFIX
 from validator.triton.process import free_port
 
 _PATIENCE_SECONDS = 120

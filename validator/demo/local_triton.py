@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from validator.core.errors import ValidatorError
+from validator.core.processes import PACKAGE_PARENT
 from validator.demo.triton_binary import triton_environment, triton_home
-from validator.errors import ValidatorError
-from validator.system.child import PACKAGE_PARENT
 from validator.triton.process import LISTENING, LOOPBACK, TritonProcess, free_port
 
 _START_SECONDS = 180

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from validator.tensors import Array, Shape
+from validator.core.tensors import Array, Shape
 
 _TYPES = {"fp32": np.float32, "fp16": np.float16}
 

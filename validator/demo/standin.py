@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from validator.core.errors import InferenceError
+from validator.core.tensors import Tensors
 from validator.demo.faults import Execution, Fault, add_rounding, inject
-from validator.errors import InferenceError
 from validator.runners.base import Reply
-from validator.tensors import Tensors
 
 MAGIC = b"triton-validator stand-in, not a TensorRT plan\n"
 

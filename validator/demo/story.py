@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from validator.core.incident import Incident
+from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.clients import CLIENTS, ROWS_A_ROUND, Clients
 from validator.demo.faults import Fault
 from validator.demo.local_sidecar import LocalSidecar
@@ -15,12 +18,9 @@ from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.demo.triton_binary import triton_home
-from validator.quarantine.incident import find_incident
+from validator.incident.story import find_incident
 from validator.report.incident import incident_text
-from validator.results import Verdict
-from validator.results.incident import Incident
-from validator.service.http.metrics import PREFIX
-from validator.settings import Settings
+from validator.serve.http.metrics import PREFIX
 from validator.triton.server import TritonServer
 
 _WIDTH = 110

@@ -6,8 +6,8 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
+from validator.core.tensors import Array
 from validator.demo.standin import StandIn
-from validator.tensors import Array
 
 
 def compile_graph(text: str, **weights: Array) -> bytes:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 
+from validator.core.tensors import TRITON_NAMES, Array
 from validator.demo.standin import cpu_session
-from validator.tensors import TRITON_NAMES, Array
 
 _WRONG_BEYOND = 0.1
 """Relative error. The examples are within 0.01 when right and off by 0.2 or more when wrong."""

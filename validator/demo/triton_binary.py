@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from validator.errors import ValidatorError
+from validator.core.errors import ValidatorError
 
 _WHEEL = "nvidia-pytriton==0.7.0"
 _X86_SHA256 = "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df"

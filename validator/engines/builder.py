@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from validator.core.files import write_whole
 from validator.engines import device
 from validator.engines.facts import BuildFailed
 from validator.engines.library import logger, take_errors, tensorrt, toolchain
 from validator.engines.options import BuildOptions
-from validator.system.files import write_whole
 
 
 def build_plan(onnx_path: Path, options: BuildOptions, plan_path: Path, timing_cache: Path | None = None) -> None:

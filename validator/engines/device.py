@@ -4,9 +4,9 @@ import functools
 import weakref
 from typing import Any
 
+from validator.core.errors import InferenceError
+from validator.core.tensors import Array
 from validator.engines.facts import EXTRAS, NoTensorRT
-from validator.errors import InferenceError
-from validator.tensors import Array
 
 
 def gpu_name() -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from validator.errors import ValidatorError
-from validator.tensors import Shape, Signature, TensorSpec
+from validator.core.errors import ValidatorError
+from validator.core.tensors import Shape, Signature, TensorSpec
 
 EXTRAS = "the extra for your Triton, `triton-24-10` or `triton-26-07`, or else `gpu` with your Triton's TensorRT"
 

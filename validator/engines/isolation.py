@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from validator.errors import ValidatorError
-from validator.system.child import kill_group, start_python
+from validator.core.errors import ValidatorError
+from validator.core.processes import kill_group, start_python
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05

@@ -4,10 +4,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from validator.core.tensors import DTYPES, TensorSpec
 from validator.engines import device
 from validator.engines.facts import PlanFacts, PlanUnreadable, ShapeRange
 from validator.engines.library import logger, take_errors, tensorrt, toolchain
-from validator.tensors import DTYPES, TensorSpec
 
 _TRITON_TYPES = {"FLOAT": "FP32", "HALF": "FP16"}
 

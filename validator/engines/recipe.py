@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from validator.core.errors import ExitCode, UsageError, ValidatorError
 from validator.engines.builder import build_plan
 from validator.engines.facts import Toolchain
 from validator.engines.options import BuildOptions
 from validator.engines.trtexec import build_arguments
-from validator.errors import ExitCode, UsageError, ValidatorError
 
 _FORMAT = 1
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.releases import refused_by
+from validator.repository.folder import ModelFolder
 
 
 class _Values(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
 
-from validator.system.text import printable
+from validator.core.text import printable
 
 
 class Error(str, Enum):

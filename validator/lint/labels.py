@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from validator.buckets.files import readable
-from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.releases import refused_by
-from validator.modelconfig.traits import type_name
+from validator.repository.buckets.files import readable
+from validator.repository.config.traits import type_name
+from validator.repository.folder import ModelFolder
 
 
 def check_labels(model: ModelFolder, release: str | None) -> Problems:

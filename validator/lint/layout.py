@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from validator.catalog.folder import DATA_FOLDERS, FORMATS, ModelFolder
-from validator.catalog.repository import version_number
 from validator.lint.findings import Caution, Error, Problems
+from validator.repository.files import version_number
+from validator.repository.folder import DATA_FOLDERS, FORMATS, ModelFolder
 
 _NEEDS_PLATFORM = ("tensorflow", "tensorrt", "onnxruntime", "pytorch")
 _OTHER_BACKENDS = ("dali", "fil", "identity", "repeat", "square", "tensorrtllm", "vllm")

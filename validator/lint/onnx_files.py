@@ -1,4 +1,8 @@
-"""Rules for an ONNX file: one that Triton serves, and one that is an engine's reference."""
+"""Rules for an ONNX file: one that Triton serves, and one that is an engine's reference.
+
+ONNX's checker is quick, but refuses graphs that ONNX Runtime loads, such as unsorted ones and those with its own
+operators. So the checker only raises the doubt, and ONNX Runtime settles it.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -7,18 +11,16 @@ from pathlib import Path
 
 import onnx
 
-from validator.buckets.files import readable
-from validator.buckets.paths import shown
-from validator.catalog.folder import ModelFolder
-from validator.catalog.onnx_limits import why_too_new
-from validator.catalog.references import reference_file
-from validator.catalog.repository import existing_file, shadow_names
-from validator.lint.ensemble_members import Models, WithDefaultLimit
+from validator.core.paths import shown
+from validator.core.settings import Settings
+from validator.core.tensors import TRITON_NAMES, VARIABLE, Signature, fits
+from validator.engines.isolation import ChildFailed, call_isolated
+from validator.lint.ensembles import Models, WithDefaultLimit
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
-from validator.lint.onnx_nodes import why_invalid
 from validator.lint.releases import SERVER_VERSIONS, refused_by
-from validator.modelconfig.signatures import (
+from validator.repository.buckets.files import readable
+from validator.repository.config.signatures import (
     Pair,
     absent_from_config,
     absent_from_file,
@@ -27,13 +29,59 @@ from validator.modelconfig.signatures import (
     pairs,
     shaped_pairs,
 )
-from validator.modelconfig.traits import backend_shape, uses_tensorrt
-from validator.onnx_file import BadOnnx, Flaw, graph_signature, load_graph
-from validator.settings import Settings
-from validator.tensors import TRITON_NAMES, VARIABLE, Signature, fits
+from validator.repository.config.traits import backend_shape, uses_tensorrt
+from validator.repository.files import existing_file, shadow_names
+from validator.repository.folder import ModelFolder
+from validator.repository.onnx_file import BadOnnx, Flaw, graph_signature, graphs_in, load_graph
+from validator.repository.onnx_limits import why_too_new
+from validator.repository.references import reference_file
+
+_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml")
+_LOAD_SECONDS = 120
+_NOT_ABOUT_NODES = ("ir version", "under development", "external data")
+"""On these our ONNX Runtime may differ from Triton's."""
 
 DEFAULT_MAX_BATCH_SIZE = 4
 """Of Triton's `--backend-config=default-max-batch-size`."""
+
+
+def why_invalid(path: Path, model: onnx.ModelProto) -> str | None:
+    if _passes_checker(path) and not _has_custom_node(model):
+        return None
+    try:
+        return call_isolated(_refusal, path.absolute(), seconds=_LOAD_SECONDS)
+    except ChildFailed:  # This machine may lack the memory that the server has.
+        return None
+
+
+def _passes_checker(path: Path) -> bool:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except Exception:  # Its C++ exceptions arrive as several unrelated classes.
+        return False
+    return True
+
+
+def _has_custom_node(model: onnx.ModelProto) -> bool:
+    """The checker passes over these."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    return any(node.domain not in _BUILT_IN and (node.domain, node.op_type) not in functions for node in nodes)
+
+
+def _refusal(path: Path) -> str | None:
+    """Only from reading the graph. A kernel that this CPU lacks may exist for the server's GPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # They share no base class.
+        cause = " ".join(str(error).partition(f"Load model from {path} failed:")[2].split())
+        if cause and not any(words in cause.lower() for words in _NOT_ABOUT_NODES):
+            return cause[:500]
+    return None
 
 
 def _read(path: Path) -> tuple[onnx.ModelProto, Signature]:

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 
-from validator.buckets.files import readable
-from validator.catalog.folder import ModelFolder
-from validator.engines import describe_plan, why_no_tensorrt
+from validator.core.errors import ValidatorError
+from validator.core.tensors import VARIABLE, Signature, fits
 from validator.engines.facts import PlanFacts
-from validator.engines.header import built_with, is_rtx
-from validator.errors import ValidatorError
+from validator.engines.inspection import built_with, describe_plan, is_rtx, why_no_tensorrt
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
 from validator.lint.releases import TENSORRT_VERSIONS
 from validator.lint.scheduling import profile_number
-from validator.modelconfig.signatures import absent_from_config, absent_from_file, pairs, shaped_pairs
-from validator.modelconfig.traits import backend_shape
-from validator.tensors import VARIABLE, Signature, fits
+from validator.repository.buckets.files import readable
+from validator.repository.config.signatures import absent_from_config, absent_from_file, pairs, shaped_pairs
+from validator.repository.config.traits import backend_shape
+from validator.repository.folder import ModelFolder
 
 _FIRST_COMPATIBLE = (8, 6)
 """No older TensorRT can build a version-compatible plan."""

@@ -1,14 +1,46 @@
-"""What differs between the Triton releases that lint knows."""
+"""Rules that need the config's text or the Triton release."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
-from validator.lint.text import fields_of, place
+from validator.repository.config.syntax import Field, parse_fields
+from validator.repository.folder import ModelFolder
+
+_STARTS_A_NUMBER = re.compile(rb"\+|-?[0-9]")
+_NUMBER = re.compile(rb"-?(0x[0-9a-f]+|0[0-7]+|(0|[1-9][0-9]*)(\.[0-9]*)?(e[+-]?[0-9]+)?f?)", re.IGNORECASE)
 
 TENSORRT_VERSIONS = {"24.10": "10.5", "26.07": "11.1"}
 SERVER_VERSIONS = {"24.10": "2.51.0", "26.07": "2.71.0"}
 _NEWER_FIELDS = ("model_metrics", "ensemble_scheduling.max_inflight_requests")
+
+
+def check_numbers(model: ModelFolder) -> Problems:
+    """Protobuf's Python parser takes any of Python's numbers, such as +8 and 1_000. Triton's does not."""
+    for _, field in fields_of(model):
+        for value in field.values:
+            text = model.text[value.start : value.end]
+            if _STARTS_A_NUMBER.match(text) and not _NUMBER.fullmatch(text):
+                yield Error.CONFIG_SYNTAX, f"{place(model, value.start)}: write {text.decode()} in plain digits"
+                return  # Like any other error of syntax, it ends the parsing.
+
+
+def fields_of(model: ModelFolder) -> Iterator[tuple[str, Field]]:
+    """Every field at any depth, with its dotted path."""
+    return _walk(parse_fields(model.text), "")
+
+
+def place(model: ModelFolder, offset: int) -> str:
+    before = model.text[:offset]
+    line, column = before.count(b"\n") + 1, offset - before.rfind(b"\n")
+    return f"{model.config_file}, line {line}, column {column}"
+
+
+def _walk(fields: Sequence[Field], prefix: str) -> Iterator[tuple[str, Field]]:
+    for field in fields:
+        yield prefix + field.name, field
+        for value in field.values:
+            yield from _walk(value.fields, f"{prefix}{field.name}.")
 
 
 def refused_by(complaints: Mapping[str, str], release: str | None, error: Error, caution: Caution) -> Problems:

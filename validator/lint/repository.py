@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from validator.buckets.paths import is_url, shown
-from validator.catalog.folder import ModelFolder, read_folder
-from validator.errors import UsageError
+from validator.core.errors import UsageError
+from validator.core.paths import is_url, shown
 from validator.lint.findings import Error, Finding
-from validator.modelconfig import ConfigError
-from validator.modelconfig.ensembles import members_of
-from validator.modelconfig.splitting import engine_behind, own_name, own_version_policy, rejoined
+from validator.repository.config import ConfigError
+from validator.repository.config.ensembles import members_of
+from validator.repository.config.splitting import engine_behind, own_name, own_version_policy, rejoined
+from validator.repository.folder import ModelFolder, read_folder
 
 
 @dataclass(frozen=True)

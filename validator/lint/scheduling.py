@@ -6,8 +6,8 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as pb
 
-from validator.catalog.folder import ModelFolder
 from validator.lint.findings import Caution, Error, Problems
+from validator.repository.folder import ModelFolder
 
 
 def check_batch_sizes(model: ModelFolder) -> Problems:

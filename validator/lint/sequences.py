@@ -6,10 +6,10 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as pb
 
-from validator.catalog.folder import ModelFolder
+from validator.core.tensors import VARIABLE, fits
 from validator.lint.findings import Error, Problems
 from validator.lint.warmup import data_file_complaints
-from validator.tensors import VARIABLE, fits
+from validator.repository.folder import ModelFolder
 
 _Control = pb.ModelSequenceBatching.Control
 _ID_TYPES = (pb.TYPE_UINT64, pb.TYPE_INT64, pb.TYPE_UINT32, pb.TYPE_INT32, pb.TYPE_STRING)

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from validator.buckets.paths import shown
+from validator.core.paths import shown
+from validator.core.settings import ModelSettings, Settings
+from validator.core.settings.connection import Credentials
+from validator.core.settings.schema import unknown_model_warnings
 from validator.lint.findings import Caution, Finding
 from validator.lint.layout import is_lfs_pointer
 from validator.lint.repository import Repository
-from validator.settings import ModelSettings, Settings
-from validator.settings.connection import Credentials
-from validator.settings.names import unknown_model_warnings
 
 
 def check_names(repository: Repository, settings: Settings) -> list[Finding]:

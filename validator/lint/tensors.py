@@ -6,10 +6,10 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as pb
 
-from validator.catalog.folder import ModelFolder
+from validator.core.tensors import VARIABLE
 from validator.lint.findings import Caution, Error, Problems
-from validator.modelconfig.traits import type_name
-from validator.tensors import VARIABLE
+from validator.repository.config.traits import type_name
+from validator.repository.folder import ModelFolder
 
 _TENSORRT_TYPES = ("BOOL", "INT8", "UINT8", "INT32", "INT64", "FP16", "BF16", "FP32", "INVALID")
 

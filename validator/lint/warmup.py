@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from validator.catalog.folder import ModelFolder
+from validator.core.tensors import DTYPES, VARIABLE, fits
 from validator.lint.findings import Error, Problems
-from validator.modelconfig.traits import type_name
-from validator.tensors import DTYPES, VARIABLE, fits
+from validator.repository.config.traits import type_name
+from validator.repository.folder import ModelFolder
 
 
 def check_warmup(model: ModelFolder) -> Problems:

@@ -6,26 +6,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.catalog.repository import open_repositories
-from validator.errors import Refused, Rejected, TritonUnreachable, UsageError
-from validator.history.recorder import Recorder
-from validator.modelconfig.ensembles import ensembles_above, members_of
-from validator.quarantine.archive import HistoryFiles
+from validator.core.errors import Refused, Rejected, TritonUnreachable, UsageError
+from validator.core.files import require_outside
+from validator.core.results import ModelResult
+from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.observe import World, observe
 from validator.quarantine.reconcile import changing, impose, lift, prepare, reconcile, whom_it_hits
-from validator.quarantine.repositories import Repositories, key_for
+from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.caches import stale_caches
-from validator.quarantine.rules.change import Change, hashes_of
-from validator.quarantine.rules.evidence import retired
-from validator.quarantine.rules.proof import require_one_plan, require_proof
-from validator.quarantine.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine, State
-from validator.quarantine.state.status import belonging_to, status_of
-from validator.quarantine.state.store import LockedState, Store
-from validator.results import ModelResult
-from validator.settings import Settings
-from validator.system.files import require_outside
+from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.release import require_one_plan, require_proof, stale_caches
+from validator.repository.config.ensembles import ensembles_above, members_of
+from validator.repository.files import open_repositories
+from validator.state.evidence import retired
+from validator.state.history.files import HistoryFiles
+from validator.state.history.recorder import Recorder
+from validator.state.keys import key_for
+from validator.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine, State
+from validator.state.status import belonging_to, status_of
+from validator.state.store import LockedState, Store
 from validator.triton.server import TritonServer
 
 _PROVEN = "a report shows the engine right at full size"

@@ -5,24 +5,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from validator.buckets.files import outage_of, refresh
-from validator.catalog.engine_files import engine_files, engine_sha256
-from validator.catalog.repository import model_folder, outage_for, versions_to_serve
-from validator.errors import BucketOutage
-from validator.modelconfig import ConfigError, ModelConfig, config_path, read_config
-from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
-from validator.modelconfig.marks import is_marked
-from validator.modelconfig.placeholder import is_ours
-from validator.modelconfig.splitting import SPLITTER_FILE, SPLITTER_FOLDER, copied_versions, foreseen_versions
-from validator.modelconfig.traits import is_ensemble, uses_tensorrt
+from validator.core.errors import BucketOutage
+from validator.core.files import stamp
+from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
-from validator.quarantine.rules.change import Change
+from validator.quarantine.rules.diff import Change
 from validator.quarantine.rules.observed import ConfigFile, Mode, Observed, Served
-from validator.quarantine.state.record import Key, Quarantine, State
-from validator.quarantine.state.status import belonging_to
-from validator.settings import Settings
-from validator.system.files import stamp
+from validator.repository.buckets.files import outage_of, refresh
+from validator.repository.config import ConfigError, ModelConfig, config_path, read_config
+from validator.repository.config.ensembles import ensembles_above, members_of, with_members
+from validator.repository.config.marks import is_marked
+from validator.repository.config.placeholder import is_ours
+from validator.repository.config.splitting import SPLITTER_FILE, SPLITTER_FOLDER, copied_versions, foreseen_versions
+from validator.repository.config.traits import is_ensemble, uses_tensorrt
+from validator.repository.files import engine_files, engine_sha256, model_folder, outage_for, versions_to_serve
+from validator.state.record import Key, Quarantine, State
+from validator.state.status import belonging_to
 from validator.triton.configs import ServedConfigs
 
 

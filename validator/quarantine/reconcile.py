@@ -9,23 +9,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from validator.buckets.paths import url_of
-from validator.errors import BucketOutage, OtherEngine, Rejected
-from validator.history.recorder import Recorder
+from validator.core.errors import BucketOutage, OtherEngine, Rejected
+from validator.core.paths import url_of
+from validator.core.text import naming
 from validator.quarantine.effects.container import RestartFailed, restart
 from validator.quarantine.effects.perform import perform
-from validator.quarantine.effects.vetting import vetted
+from validator.quarantine.effects.validation import vetted
 from validator.quarantine.observe import World, observe
-from validator.quarantine.repositories import key_for
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.actions import SOON, Action, Done, KeepEdit, Restart, Settle
-from validator.quarantine.rules.change import Change, hashes_of
 from validator.quarantine.rules.decide import next_action
+from validator.quarantine.rules.diff import Change, hashes_of
 from validator.quarantine.rules.progress import pending
-from validator.quarantine.state.journal import recover
-from validator.quarantine.state.record import LIMITING, Quarantine, State
-from validator.quarantine.state.store import LockedState, Store
-from validator.system.text import naming
+from validator.state.history.recorder import Recorder
+from validator.state.journal import recover
+from validator.state.keys import key_for
+from validator.state.record import LIMITING, Quarantine, State
+from validator.state.store import LockedState, Store
 
 
 class Reconciled(NamedTuple):

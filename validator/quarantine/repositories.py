@@ -8,40 +8,21 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from validator.buckets.paths import shown, url_of
-from validator.catalog.engine_files import changed_after, engine_files
-from validator.catalog.repository import model_folder, versions_on_disk
-from validator.errors import Refused
-from validator.modelconfig import ConfigError, config_path, read_config, read_content
-from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
-from validator.modelconfig.marks import has_our_comment
-from validator.modelconfig.placeholder import is_ours
+from validator.core import files as disk
+from validator.core.errors import Refused
+from validator.core.files import Stamp
+from validator.core.paths import shown, url_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.plan import Source
 from validator.quarantine.rules.text import parse_plain, without_our_edit
-from validator.quarantine.state.record import Edit, Key, file_identity
-from validator.settings import Settings
-from validator.system import files as disk
-from validator.system.files import Stamp
+from validator.repository.config import ConfigError, config_path, read_config, read_content
+from validator.repository.config.ensembles import ensembles_above, members_of, with_members
+from validator.repository.config.marks import has_our_comment
+from validator.repository.config.placeholder import is_ours
+from validator.repository.files import changed_after, engine_files, model_folder, versions_on_disk
+from validator.state.record import Edit, file_identity
 
 _MOST_CONFIGS = 2**14
-
-
-def key_for(settings: Settings, model: str, known: Key | None = None) -> Key:
-    """A key remembers where it was made, so a release needs no flags to find its files."""
-    roots: dict[Path, Path] = {}
-    for root in (*settings.repository, *map(Path, known.repositories if known else ())):
-        if roots.get(root.resolve(), root.resolve()) == root.resolve():  # A link wins, since it may be repointed.
-            roots[root.resolve()] = Path(os.path.abspath(root))  # noqa: PTH100
-    if known is None:
-        folder = model_folder(list(roots.values()), model)
-        known = Key(model, str(folder.parent) if folder else "", settings.triton)
-    return replace(
-        known,
-        repository=known.repository and str(roots.get(Path(known.repository).resolve(), known.repository)),
-        repositories=tuple(map(str, roots.values())),
-        config_name=settings.model_config_name or known.config_name,
-    )
 
 
 class _Listed(NamedTuple):

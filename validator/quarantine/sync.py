@@ -8,18 +8,18 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from validator.errors import Refused
-from validator.history.recorder import Recorder
+from validator.core.errors import Refused
+from validator.core.results import ModelResult, Verdict
+from validator.core.text import naming
 from validator.quarantine.observe import World, observe
 from validator.quarantine.reconcile import impose, lift, prepare, reconcile, whom_it_hits
-from validator.quarantine.repositories import key_for
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.caches import stale_caches
-from validator.quarantine.rules.change import Change, hashes_of
-from validator.quarantine.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine
-from validator.quarantine.state.store import LockedState
-from validator.results import ModelResult, Verdict
-from validator.system.text import naming
+from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.release import stale_caches
+from validator.state.history.recorder import Recorder
+from validator.state.keys import key_for
+from validator.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine
+from validator.state.store import LockedState
 
 log = logging.getLogger(__name__)
 

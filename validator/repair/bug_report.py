@@ -10,14 +10,14 @@ from typing import BinaryIO
 
 import numpy as np
 
+from validator.core.results import Evidence, Verdict
+from validator.core.tensors import BFLOAT16, Tensors
 from validator.engines.recipe import build_command, write_recipe
 from validator.repair.files import export_like, make_output_folder, read_graph
 from validator.repair.trial import Finding
 from validator.repair.variants import Attempt, VariantBuilder
 from validator.report import replay
 from validator.report.privacy import create, holds_samples
-from validator.results import Evidence, Verdict
-from validator.tensors import BFLOAT16, Tensors
 
 _GRAPH = "smallest.onnx"
 _LAST_NODES = 8

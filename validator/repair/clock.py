@@ -4,7 +4,7 @@ import signal
 import time
 from contextlib import AbstractContextManager
 
-from validator.system.waiting import on_signals
+from validator.core.processes import on_signals
 
 
 class Clock:

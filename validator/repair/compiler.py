@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from validator.core.tensors import Signature, Tensors
 from validator.engines.builder import build_plan
 from validator.engines.facts import Toolchain
 from validator.engines.library import toolchain
 from validator.engines.options import BuildOptions
 from validator.runners.base import Runner
 from validator.runners.tensorrt import TensorRTRunner
-from validator.tensors import Signature, Tensors
 
 
 class Engine(Runner, Protocol):

@@ -6,12 +6,12 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.limits import drop_where, with_limit
-from validator.modelconfig.signatures import config_type
-from validator.modelconfig.traits import backend_shape, type_name
+from validator.core.tensors import VARIABLE, Signature, TensorSpec, fits
 from validator.repair.problem import Problem
-from validator.tensors import VARIABLE, Signature, TensorSpec, fits
+from validator.repository.config import ModelConfig
+from validator.repository.config.limits import drop_where, with_limit
+from validator.repository.config.signatures import config_type
+from validator.repository.config.traits import backend_shape, type_name
 
 _ABOUT_THE_OLD_PLAN = ("default_model_filename", "cc_model_filenames", "version_policy", "model_repository_agents")
 

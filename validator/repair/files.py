@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 from onnx import external_data_helper
 
-from validator.errors import UsageError
-from validator.onnx_file import BadOnnx, Flaw, external_files, inline_weights, load_graph
+from validator.core.errors import UsageError
 from validator.report.privacy import PRIVATE_FOLDER
+from validator.repository.onnx_file import BadOnnx, Flaw, external_files, inline_weights, load_graph
 
 _SMALL_BYTES = 1024
 """Smaller tensors stay in the graph, where shape inference needs them."""

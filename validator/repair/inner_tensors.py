@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from validator.onnx_file import bodies_of
+from validator.core.tensors import VARIABLE, Shape
 from validator.repair.files import read_graph
 from validator.repair.problem import Problem
-from validator.tensors import VARIABLE, Shape
+from validator.repository.onnx_file import bodies_of
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _LINEAGE = 4

@@ -7,11 +7,11 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from validator.modelconfig import ModelConfig
+from validator.core.tensors import Signature
 from validator.repair.engine_config import engine_config
 from validator.repair.files import copy_model
 from validator.repair.problem import Problem
-from validator.tensors import Signature
+from validator.repository.config import ModelConfig
 
 _ENGINE_ENDING = "_plan"
 """One that `check` drops when it looks for a shadow, so the model's shadow still serves the engine."""

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from validator.onnx_file import graphs_in, tensors_of
 from validator.repair.change import Change
 from validator.repair.inner_tensors import InnerTensor, reads
+from validator.repository.onnx_file import graphs_in, tensors_of
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _CORNER = 256

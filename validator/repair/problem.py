@@ -8,16 +8,16 @@ from pathlib import Path
 
 import onnx
 
-from validator.buckets.paths import url_of
 from validator.check.options import new_seed
+from validator.core.errors import UsageError
+from validator.core.paths import url_of
+from validator.core.settings import ModelSettings, Settings
+from validator.core.tensors import VARIABLE, Shape, TensorSpec, fits
 from validator.engines.facts import ShapeRange
 from validator.engines.options import BuildOptions, flags_for
-from validator.errors import UsageError
-from validator.onnx_file import graph_signature
 from validator.repair.files import read_graph
 from validator.repair.served import Served, find_served
-from validator.settings import ModelSettings, Settings
-from validator.tensors import VARIABLE, Shape, TensorSpec, fits
+from validator.repository.onnx_file import graph_signature
 
 
 @dataclass(frozen=True)

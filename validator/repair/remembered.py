@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, cast
 
-from validator.results import ReferenceInfo
+from validator.core.files import write_whole
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.tensors import Signature, Tensors
 from validator.runners.base import Reply
 from validator.runners.onnx import OnnxReference
-from validator.runners.wire import digest
-from validator.settings import Settings
-from validator.system.files import write_whole
-from validator.tensors import Signature, Tensors
+from validator.triton.wire import digest
 
 T = TypeVar("T")
 

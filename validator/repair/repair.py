@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from validator.core.errors import ExitCode
+from validator.core.text import spans
 from validator.engines.isolation import Stopped
 from validator.engines.recipe import write_recipe
-from validator.errors import ExitCode
 from validator.repair.change import Change
 from validator.repair.files import export_like, make_output_folder, read_graph
 from validator.repair.model_folder import write_models
@@ -17,7 +18,6 @@ from validator.repair.result import SearchResult, finding_json, without_search
 from validator.repair.search import Search, acceptable_error, alternatives, size_of
 from validator.repair.trial import Finding
 from validator.repair.variants import Attempt, VariantBuilder
-from validator.system.text import spans
 
 _AS_FAST = 0.95
 """Among engines this near the fastest, the one with the least extra output wins."""

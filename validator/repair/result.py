@@ -8,13 +8,13 @@ from typing import Any
 
 from onnx import TensorProto
 
-from validator.errors import ExitCode
+from validator.core.errors import ExitCode
+from validator.core.results import Verdict
+from validator.core.results_json import result_json
 from validator.repair.files import read_graph
 from validator.repair.problem import has_type
 from validator.repair.trial import Finding
 from validator.repair.variants import VariantBuilder
-from validator.results import Verdict
-from validator.results.codec import result_json
 
 _SCHEMA = 1
 _HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
-from validator.errors import InferenceError
+from validator.core.errors import InferenceError
+from validator.core.results import Evidence, ModelResult
+from validator.core.tensors import Shape, Signature, Tensors
 from validator.repair.problem import Problem
-from validator.results import Evidence, ModelResult
 from validator.runners.base import Reference, Reply, Runner
 from validator.runners.tensorrt import out_of_range
-from validator.tensors import Shape, Signature, Tensors
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from validator.core.text import spans
 from validator.engines.options import BuildOptions
 from validator.repair.change import Change, Setting
 from validator.repair.inner_tensors import InnerTensor
-from validator.system.text import spans
 
 Marks = tuple[InnerTensor, ...]
 Heals = Callable[[Sequence[Change]], list[bool]]

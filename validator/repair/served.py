@@ -4,18 +4,17 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from validator import modelconfig
-from validator.buckets.paths import url_of
-from validator.catalog.engine_files import engine_files
-from validator.catalog.folder import read_folder
-from validator.catalog.repository import model_folder, shadow_names, versions_on_disk
-from validator.engines.header import built_with
-from validator.errors import UsageError
-from validator.modelconfig import ConfigError, ModelConfig, read_config
-from validator.modelconfig.splitting import engine_behind, rejoined
-from validator.modelconfig.traits import is_plan
+from validator.core.errors import UsageError
+from validator.core.paths import url_of
+from validator.core.settings import Settings
+from validator.engines.inspection import built_with
 from validator.quarantine.rules.text import plain
-from validator.settings import Settings
+from validator.repository import config as modelconfig
+from validator.repository.config import ConfigError, ModelConfig, read_config
+from validator.repository.config.splitting import engine_behind, rejoined
+from validator.repository.config.traits import is_plan
+from validator.repository.files import engine_files, model_folder, shadow_names, versions_on_disk
+from validator.repository.folder import read_folder
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import onnx
 
+from validator.core.tensors import VARIABLE
 from validator.engines.facts import ShapeRange
-from validator.onnx_file import graph_signature
 from validator.repair.inner_tensors import InnerTensor, reads
 from validator.repair.problem import Problem
-from validator.tensors import VARIABLE
+from validator.repository.onnx_file import graph_signature
 
 
 def possible_starts(

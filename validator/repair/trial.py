@@ -11,17 +11,17 @@ import numpy as np
 
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
+from validator.core.results import ModelResult, Verdict
+from validator.core.tensors import Signature, Tensors
 from validator.engines.facts import as_declared
-from validator.probe.constraints import InputConstraints
-from validator.probe.values import make_inputs
+from validator.inputs.constraints import InputConstraints
+from validator.inputs.values import make_inputs
 from validator.repair.compiler import Compiler, Engine
 from validator.repair.problem import Problem
 from validator.repair.remembered import RememberedReference
 from validator.repair.screening import Failure, screen
-from validator.results import ModelResult, Verdict
 from validator.runners.base import Reference
 from validator.runners.onnx import OnnxReference
-from validator.tensors import Signature, Tensors
 
 _ROUNDS = 7
 

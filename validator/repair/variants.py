@@ -11,8 +11,10 @@ from pathlib import Path
 import onnx
 
 from validator.check.options import new_seed
+from validator.core.errors import ValidatorError
+from validator.core.results import Verdict
+from validator.core.text import percent
 from validator.engines.isolation import ChildFailed, Stopped, call_isolated
-from validator.errors import ValidatorError
 from validator.repair.change import AS_BUILT, Change
 from validator.repair.clock import Clock
 from validator.repair.compiler import Compiler
@@ -23,8 +25,6 @@ from validator.repair.problem import Problem
 from validator.repair.screening import Failure
 from validator.repair.starts import started_at
 from validator.repair.trial import Finding, Trial, build_and_judge, rows_per_second
-from validator.results import Verdict
-from validator.system.text import percent
 
 _PATIENCE = 10
 """An attempt may take this many times as long as the unchanged engine took."""

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from validator.report.sizes import AtSize
-from validator.report.wording import figure
+from validator.report.wording import AtSize, figure
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 510, 12, 232
 """The plotting area, in a view box 520 wide."""

@@ -1,25 +1,26 @@
-"""A folder for each batch that went wrong, with what a TensorRT bug report needs."""
+"""A folder for each batch that went wrong, with what a TensorRT bug report needs, kept within a size."""
 
 import itertools
 import json
+import logging
 import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from validator.buckets.paths import url_of
-from validator.errors import UsageError
+from validator.core.errors import UsageError
+from validator.core.paths import url_of
+from validator.core.results import Evidence, ModelResult, Report
+from validator.core.results_json import result_json
+from validator.core.strings import byte_size
+from validator.core.tensors import TRITON_NAMES, Array, Tensors
+from validator.core.text import printable
 from validator.report import replay
 from validator.report.privacy import PRIVATE_FOLDER, create, holds_samples
-from validator.report.retention import KIND, MANIFEST, prune
 from validator.report.wording import coverage, title
-from validator.results import Evidence, ModelResult, Report
-from validator.results.codec import result_json
-from validator.runners.wire import raw_bytes
-from validator.samples.strings import byte_size
-from validator.system.text import printable
-from validator.tensors import TRITON_NAMES, Array, Tensors
+from validator.triton.wire import raw_bytes
 
 SCHEMA = 1
 _README = "README.txt"
@@ -37,6 +38,12 @@ _ABOUT_PIPELINES = (
     "Each BYTES value follows its length in 4 bytes, as Triton takes it. A text output is kept as INT32 labels, which",
     "are equal where the texts are. The inputs may be your own samples: look before you share.",
 )
+
+MANIFEST = "evidence.json"
+KIND = "triton-validator evidence"
+_MANIFEST_BYTES = 2**20
+
+log = logging.getLogger(__name__)
 
 
 def write_evidence(report: Report, folder: Path, *, keep_bytes: int | None = None) -> list[Path]:
@@ -163,3 +170,53 @@ def _readme(
     lines += _ABOUT_ENGINES if is_engine else _ABOUT_PIPELINES
     # An escaped name would be another name, so commands stay exactly as quoted.
     return "\n".join([*map(printable, lines), *(f"\n# {each.purpose}\n{each.line}" for each in commands), ""])
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    path: Path
+    model: str
+    written_at: float
+    files: tuple[Path, ...]
+    size: int
+
+
+def prune(folder: Path, keep_bytes: int) -> None:
+    """Oldest first, but each model's newest last of all: one flapping model must not push out the others."""
+    bundles = sorted(_bundles(folder), key=lambda bundle: bundle.written_at)
+    newest = {bundle.model: bundle for bundle in bundles}
+    excess = sum(bundle.size for bundle in bundles) - keep_bytes
+    for bundle in sorted(bundles, key=lambda bundle: newest[bundle.model] is bundle):
+        if excess <= 0:
+            return
+        try:
+            # The manifest goes last, so that a deletion that was cut short is finished next time.
+            for file in sorted(bundle.files, key=lambda file: file.name == MANIFEST):
+                file.unlink(missing_ok=True)
+            bundle.path.rmdir()
+        except OSError as error:
+            log.warning("cannot delete the old evidence in %s: %s", bundle.path, error.strerror)
+        else:
+            excess -= bundle.size
+
+
+def _bundles(folder: Path) -> Iterator[_Bundle]:
+    for path in folder.iterdir():
+        try:
+            if bundle := _ours(path):
+                yield bundle
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            continue
+
+
+def _ours(path: Path) -> _Bundle | None:
+    """A bundle that someone renamed, copied or added to has become theirs."""
+    if path.is_symlink() or not (path / MANIFEST).is_file() or (path / MANIFEST).stat().st_size > _MANIFEST_BYTES:
+        return None
+    manifest, files = json.loads((path / MANIFEST).read_bytes()), tuple(path.iterdir())
+    if manifest["kind"] != KIND or manifest["folder"] != path.name:
+        return None
+    if any(file.name not in manifest["files"] or file.is_symlink() or not file.is_file() for file in files):
+        return None
+    size = sum(file.stat().st_size for file in files)
+    return _Bundle(path, str(manifest["result"]["name"]), float(manifest["written_at"]), files, size)

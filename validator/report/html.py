@@ -7,14 +7,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from validator.buckets.paths import shown
+from validator.core.paths import shown
+from validator.core.results import ModelResult, Report, Verdict
+from validator.core.text import printable, spans
 from validator.report import charts
 from validator.report.pictures import CloseUp, close_up
 from validator.report.replay import check_command
-from validator.report.sizes import by_size
 from validator.report.wording import (
     WORST_FIRST,
     agreed,
+    by_size,
     cap_advice,
     coverage,
     figure,
@@ -24,8 +26,6 @@ from validator.report.wording import (
     verdict_label,
     why_unchecked,
 )
-from validator.results import ModelResult, Report, Verdict
-from validator.system.text import printable, spans
 
 
 @dataclass(frozen=True)

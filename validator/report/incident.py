@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from validator.core.incident import Incident, Interval, Pace
+from validator.core.results_json import SCHEMA, result_json
+from validator.core.text import percent, printable, spans
 from validator.report.wording import coverage, figure
-from validator.results.codec import SCHEMA, result_json
-from validator.results.incident import Incident, Interval, Pace
-from validator.system.text import percent, printable, spans
 
 _MOST_LINES = 6
 _STATES = {

@@ -2,10 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from validator.report.sizes import AtSize, by_size
-from validator.report.wording import coverage, figure, title, why_unchecked
-from validator.results import ModelResult, Report, Verdict
-from validator.system.text import printable
+from validator.core.results import ModelResult, Report, Verdict
+from validator.core.text import printable
+from validator.report.wording import AtSize, by_size, coverage, figure, title, why_unchecked
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

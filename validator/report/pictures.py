@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from validator.results import Evidence
-from validator.tensors import Array, Shape
+from validator.core.results import Evidence
+from validator.core.tensors import Array, Shape
 
 _LARGEST_SIDE = 256
 _SMALLEST_SIDE = 8

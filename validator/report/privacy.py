@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import BinaryIO
 
-from validator.results import Evidence
+from validator.core.results import Evidence
 
 PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600

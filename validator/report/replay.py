@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from validator.buckets.paths import shown, url_of
-from validator.report.advice import repository_of
-from validator.results import Evidence, ModelResult
-from validator.tensors import BFLOAT16, Array, Tensors, is_float
+from validator.core.advice import repository_of
+from validator.core.paths import shown, url_of
+from validator.core.results import Evidence, ModelResult
+from validator.core.tensors import BFLOAT16, Array, Tensors, is_float
 
 INPUTS_JSON, SERVED_JSON, EXPECTED_JSON = (f"polygraphy-{part}.json" for part in ("inputs", "served", "expected"))
 _BASE64_PIECE = 3 * 2**18

@@ -5,7 +5,9 @@ from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
-from validator.report.advice import quarantine_command, repository_of
+from validator.core.advice import quarantine_command, repository_of
+from validator.core.results import ModelResult, Report, Verdict
+from validator.core.text import printable
 from validator.report.wording import (
     WORST_FIRST,
     agreed,
@@ -18,8 +20,6 @@ from validator.report.wording import (
     verdict_label,
     why_unchecked,
 )
-from validator.results import ModelResult, Report, Verdict
-from validator.system.text import printable
 
 _STYLES = {
     Verdict.WRONG: "bold red",

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from validator.errors import InferenceError, ReferenceUnusable
-from validator.probe.layout import Layout
+from validator.core.errors import InferenceError, ReferenceUnusable
+from validator.core.tensors import VARIABLE, Array, Tensors, TensorSpec, fits
+from validator.inputs.layout import Layout
 from validator.runners.base import Reference, Reply
 from validator.runners.onnx_source import Roundable
-from validator.tensors import VARIABLE, Array, Tensors, TensorSpec, fits
 
 
 class ReferenceRefused(InferenceError):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol, runtime_checkable
 
-from validator.results import ReferenceInfo
-from validator.tensors import Signature, Tensors
+from validator.core.results import ReferenceInfo
+from validator.core.tensors import Signature, Tensors
 
 
 class AsSent(Enum):

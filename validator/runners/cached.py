@@ -6,15 +6,15 @@ import pickle
 import threading
 from pathlib import Path
 
-from validator.buckets.paths import shown
-from validator.errors import InferenceError, ReferenceUnusable
-from validator.results import ReferenceInfo
+from validator.core.errors import InferenceError, ReferenceUnusable
+from validator.core.paths import shown
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.tensors import Signature, Tensors
 from validator.runners.base import Reply
 from validator.runners.onnx import OnnxReference
 from validator.runners.onnx_source import OnnxSource
-from validator.runners.wire import digest
-from validator.settings import Settings
-from validator.tensors import Signature, Tensors
+from validator.triton.wire import digest
 
 Answer = Tensors | str
 """The outputs, or the words of a refusal."""

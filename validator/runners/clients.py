@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from validator.modelconfig.queueing import QueuePolicy
-from validator.triton.server import Statistics
+from validator.repository.config.traits import QueuePolicy
+from validator.triton.statistics import Statistics, Window
 
 _SHARE_OF_TIMEOUT = 0.5
 """The rest is for the wait that clients have anyway."""
@@ -16,42 +16,6 @@ _USUAL_FAILURES_TIMES = 3
 _BACK_OFF_SECONDS = 6 * 3600
 WATCH_SECONDS = 0.25
 """Long enough to see steady clients, and to average how many of their requests are under way."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """What a model executed between two readings of its statistics."""
-
-    before: Statistics
-    after: Statistics
-
-    @property
-    def executions(self) -> Counter[int]:
-        return Counter(self.after.executions_by_size) - Counter(self.before.executions_by_size)
-
-    @property
-    def requests(self) -> int:
-        return self.after.requests - self.before.requests
-
-    @property
-    def failures(self) -> int:
-        return self.after.failures - self.before.failures
-
-    @property
-    def request_seconds(self) -> float:
-        return self.after.request_seconds - self.before.request_seconds
-
-    @property
-    def cache_hits(self) -> int:
-        return self.after.cache_hits - self.before.cache_hits
-
-    @property
-    def has_merges(self) -> bool:
-        return self.executions.total() + self.cache_hits < self.requests
-
-    def seconds_per_row(self, size: int) -> float:
-        seconds = self.after.seconds_by_size[size] - self.before.seconds_by_size.get(size, 0.0)
-        return seconds / self.executions[size] / size
 
 
 @dataclass

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from validator.buckets.files import readable
-from validator.buckets.paths import shown, url_of
-from validator.errors import InferenceError, ReferenceUnusable
-from validator.results import ReferenceInfo
+from validator.core.errors import InferenceError, ReferenceUnusable
+from validator.core.files import Stamp, stamp
+from validator.core.paths import shown, url_of
+from validator.core.processes import start_python
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.strings import as_labels
+from validator.core.tensors import Array, Signature, Tensors
+from validator.repository.buckets.files import readable
 from validator.runners.base import Reply
 from validator.runners.onnx_source import OnnxSource
-from validator.samples.strings import as_labels
-from validator.settings import Settings
-from validator.system.child import start_python
-from validator.system.files import Stamp, stamp
-from validator.tensors import Array, Signature, Tensors
 
 
 class OnnxReference:
@@ -131,7 +131,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _downloaded(path: Path) -> tuple[Path, dict[Path, Stamp | None]]:
-    from validator.onnx_file import BadOnnx, weight_files
+    from validator.repository.onnx_file import BadOnnx, weight_files
 
     try:
         stamps = {path: stamp(path)}

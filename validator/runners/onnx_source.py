@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from validator.core.files import Stamp, stamp
+from validator.core.tensors import Signature, Tensors
 from validator.runners.base import Reply
-from validator.system.files import Stamp, stamp
-from validator.tensors import Signature, Tensors
 
 
 @runtime_checkable

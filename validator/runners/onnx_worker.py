@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from validator.onnx_file import BadOnnx, Flaw, external_files, graph_signature, load_graph
-from validator.onnx_rounding import rounding_to_bf16, widen
+from validator.core.files import stamp
+from validator.core.tensors import Array, Tensors
+from validator.repository.onnx_file import BadOnnx, Flaw, external_files, graph_signature, load_graph
+from validator.runners.onnx_rounding import rounding_to_bf16, widen
 from validator.runners.onnx_source import OnnxSource
-from validator.system.files import stamp
-from validator.tensors import Array, Tensors
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from validator.catalog.served import ServedModel
-from validator.errors import Crowded, InferenceError, Unsafe
-from validator.modelconfig.queueing import queue_policy
-from validator.modelconfig.traits import signature_of
+from validator.core.errors import Crowded, InferenceError, Unsafe
+from validator.core.strings import left_out
+from validator.core.tensors import VARIABLE, Tensors
+from validator.repository.config.traits import queue_policy, signature_of
 from validator.runners.base import AsSent, Reply
-from validator.runners.clients import WATCH_SECONDS, ClientMemory, Window
+from validator.runners.clients import WATCH_SECONDS, ClientMemory
 from validator.runners.stage import LONGEST_LAG_SECONDS, USUAL_LAG_SECONDS, Stage, as_inference_errors, most_together
-from validator.runners.wire import decode, digest, encode, salted
-from validator.samples.strings import left_out
-from validator.tensors import VARIABLE, Tensors
-from validator.triton.server import Statistics, TritonServer
+from validator.triton.served import ServedModel
+from validator.triton.server import TritonServer
+from validator.triton.statistics import Statistics, Window
+from validator.triton.wire import decode, digest, encode, salted
 
 _TRIES_TO_RUN_ALONE = 32
 

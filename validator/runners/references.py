@@ -6,20 +6,21 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from validator.buckets.files import outage_of
-from validator.buckets.paths import shown
-from validator.catalog.references import named_shadow, onnx_file, reference_file, sibling_shadow
-from validator.catalog.repository import outage_for
-from validator.catalog.served import ServedModel
-from validator.errors import BucketOutage, ReferenceUnusable, TritonError, UsageError
-from validator.results import ReferenceInfo
+from validator.core.errors import BucketOutage, ReferenceUnusable, TritonError, UsageError
+from validator.core.memory import request_byte_limit
+from validator.core.paths import shown
+from validator.core.results import ReferenceInfo
+from validator.core.settings import Settings
+from validator.core.tensors import Signature, Tensors
+from validator.repository.buckets.files import outage_of
+from validator.repository.config.traits import is_onnx, uses_tensorrt
+from validator.repository.files import outage_for, shadow_names
+from validator.repository.references import matching_version, onnx_file, reference_file
 from validator.runners.base import Reference, Reply
 from validator.runners.cached import AnswerCache, CachedReference
-from validator.runners.ragged_reference import as_served
+from validator.runners.ragged import as_served
 from validator.runners.shadow import ShadowReference
-from validator.settings import Settings
-from validator.system.memory import request_byte_limit
-from validator.tensors import Signature, Tensors
+from validator.triton.served import ServedModel, served_model
 from validator.triton.server import TritonServer
 
 
@@ -97,3 +98,27 @@ def _second_triton(stack: ExitStack, settings: Settings) -> TritonServer:
     except TritonError as error:
         raise ReferenceUnusable(f"{error}. This Triton's address and credentials go inside `reference`") from None
     return host
+
+
+def sibling_shadow(server: TritonServer, name: str, version: str) -> ServedModel | None:
+    for sibling in shadow_names(name):
+        served = server.versions(sibling)
+        if served and (chosen := matching_version(served, version, server.versions(name)[-1:] in ([version], []))):
+            shadow = served_model(server, sibling, chosen)
+            if is_onnx(shadow.config) and not uses_tensorrt(shadow.config):
+                return shadow
+    return None
+
+
+def named_shadow(server: TritonServer, name: str, wanted: str | None, engine_version: str) -> ServedModel:
+    ready = server.versions(name)
+    chosen = matching_version(ready, wanted or engine_version, newest=wanted is None)
+    if chosen is None:
+        which = f"version {wanted} of {name}" if wanted else name
+        raise ReferenceUnusable(f"Triton at {server.address} does not serve {which}; load it, or correct `reference`")
+    shadow = served_model(server, name, chosen)
+    if is_onnx(shadow.config) and uses_tensorrt(shadow.config):
+        raise ReferenceUnusable(
+            f"{name} uses the TensorRT accelerator and may share the fault; remove it from its config"
+        )
+    return shadow

@@ -1,28 +1,27 @@
-"""A model that Triton serves, used as the reference."""
+"""A model that Triton serves, used as the reference. For a pipeline, that is another ensemble."""
 
 import random
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from validator.catalog.served import ServedModel
-from validator.errors import InferenceError, ReferenceUnusable, TritonUnreachable
-from validator.modelconfig.queueing import queue_policy
-from validator.modelconfig.traits import instance_count, is_onnx, signature_of, uses_tensorrt
-from validator.results import ReferenceInfo
-from validator.runners.base import AsSent, Reply
+from validator.core.errors import InferenceError, ReferenceUnusable, TritonUnreachable
+from validator.core.results import ReferenceInfo
+from validator.core.tensors import VARIABLE, Signature, Tensors, TensorSpec, is_float
+from validator.repository.config.traits import instance_count, is_onnx, queue_policy, signature_of, uses_tensorrt
+from validator.runners.base import AsSent, Reference, Reply
 from validator.runners.clients import ClientMemory
 from validator.runners.onnx_source import Roundable
 from validator.runners.pipeline import PipelineRunner
 from validator.runners.stage import as_inference_errors
 from validator.runners.triton import TritonRunner
-from validator.runners.wire import can_be_salted, decode, digest, encode, salted
-from validator.tensors import VARIABLE, Signature, Tensors, TensorSpec, is_float
+from validator.triton.served import ServedModel
 from validator.triton.server import TritonServer
+from validator.triton.wire import can_be_salted, decode, digest, encode, salted
 
 _TRIES = 12
 _ALIKE = 0.01
@@ -122,3 +121,26 @@ def _are_alike(one: Tensors, other: Tensors) -> bool:
         if values.shape != other[name].shape or not np.allclose(*pair, 0, room, equal_nan=True):
             return False
     return True
+
+
+@dataclass(frozen=True)
+class _PipelineReference:
+    info: ReferenceInfo
+    signature: Signature
+    shadow: ShadowReference
+    runner: PipelineRunner
+
+    def infer(self, inputs: Tensors) -> Reply:
+        shadow, infer = self.shadow, partial(self.runner.infer_on, self.shadow.model)
+        try:
+            return shadow.retry_until_as_sent(infer, inputs) if shadow.must_run_as_sent else infer(inputs)
+        except TritonUnreachable as error:
+            raise ReferenceUnusable(str(error)) from None
+
+
+def beside_pipeline(reference: Reference | None, server: TritonServer, runner: PipelineRunner) -> Reference | None:
+    if isinstance(reference, ShadowReference) and reference.server is server and reference.model.members:
+        for name in (engine.name for engine in reference.model.engines if engine in runner.model.engines):
+            runner.uncompared[f"{name} against a reference"] = "the reference holds that engine too"
+        return _PipelineReference(reference.info, reference.signature, reference, runner)
+    return reference

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from validator.errors import InferenceError, NotServed, TritonError, TritonUnreachable, Unloaded
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.queueing import QueuePolicy, queue_policy
-from validator.runners.clients import ClientMemory, Clients, Window
-from validator.triton.server import Statistics, TritonServer
+from validator.core.errors import InferenceError, NotServed, TritonError, TritonUnreachable, Unloaded
+from validator.repository.config import ModelConfig
+from validator.repository.config.traits import QueuePolicy, queue_policy
+from validator.runners.clients import ClientMemory, Clients
+from validator.triton.server import TritonServer
+from validator.triton.statistics import Statistics, Window
 
 LONGEST_LAG_SECONDS = 1.0
 USUAL_LAG_SECONDS = 0.01

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from validator.core.errors import InferenceError
+from validator.core.tensors import VARIABLE, Array, Shape, Signature, Tensors, TensorSpec
 from validator.engines import device
 from validator.engines.facts import PlanUnreadable, Profile
 from validator.engines.library import take_errors, tensorrt
 from validator.engines.plans import facts_of, load_engine
-from validator.errors import InferenceError
 from validator.runners.base import Reply
-from validator.tensors import VARIABLE, Array, Shape, Signature, Tensors, TensorSpec
 
 
 class TensorRTRunner:

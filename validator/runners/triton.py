@@ -9,21 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from validator.errors import (
-    Crowded,
-    InferenceError,
-    QueueTimeout,
-    TritonTimeout,
-    Unsafe,
-)
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.traits import instance_count, signature_of
+from validator.core.errors import Crowded, InferenceError, QueueTimeout, TritonTimeout, Unsafe
+from validator.core.tensors import VARIABLE, Tensors, least_bytes
+from validator.repository.config import ModelConfig
+from validator.repository.config.traits import instance_count, signature_of
 from validator.runners.base import AsSent, Reply
-from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients, Window
+from validator.runners.clients import WATCH_SECONDS, ClientMemory, Clients
 from validator.runners.stage import LONGEST_LAG_SECONDS, USUAL_LAG_SECONDS, Stage, as_inference_errors, most_together
-from validator.runners.wire import can_be_salted, decode, digest, encode, salted
-from validator.tensors import VARIABLE, Tensors, least_bytes
-from validator.triton.server import Statistics, TritonServer
+from validator.triton.server import TritonServer
+from validator.triton.statistics import Statistics, Window
+from validator.triton.wire import can_be_salted, decode, digest, encode, salted
 
 _STARVED_SECONDS = 2.0
 _HUNGRY_SECONDS = 0.25

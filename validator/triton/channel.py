@@ -5,8 +5,8 @@ from pathlib import Path
 
 import grpc
 
-from validator.errors import UsageError
-from validator.settings.connection import ConnectionSettings, Secret
+from validator.core.errors import UsageError
+from validator.core.settings.connection import ConnectionSettings, Secret
 
 _HEADER_PREFIX = "triton-grpc-protocol-"
 _OPTIONS = (

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from validator.errors import NotServed, TritonError, TritonUnreachable
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.ensembles import members_of
+from validator.core.errors import NotServed, TritonError, TritonUnreachable
+from validator.repository.config import ModelConfig
+from validator.repository.config.ensembles import members_of
 from validator.triton.server import IndexEntry, TritonServer
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from validator.system.child import kill_group
+from validator.core.processes import kill_group
 
 LOOPBACK = "127.0.0.1"
 LISTENING = "Started GRPCInferenceService"

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from validator.errors import (
+from validator.core.errors import (
     NoListener,
     NotExplicit,
     NotServed,
@@ -23,10 +21,11 @@ from validator.errors import (
     TritonTimeout,
     TritonUnreachable,
 )
-from validator.modelconfig import ModelConfig
-from validator.settings.connection import ConnectionSettings
+from validator.core.settings.connection import ConnectionSettings
+from validator.repository.config import ModelConfig
 from validator.triton.channel import open_channel, read_headers, uses_tls
 from validator.triton.sent import SentLog
+from validator.triton.statistics import Statistics, parse_statistics
 
 # Only the text tells these apart, and tells them from a lost connection, which is UNAVAILABLE too.
 _REFUSALS = {
@@ -62,50 +61,6 @@ class IndexEntry(NamedTuple):
     def unloaded(self) -> bool:
         """By a call, or along with a member."""
         return self.reason == "unloaded"
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Counters of one model version, shared by all clients. A reload resets them."""
-
-    name: str
-    version: str
-    rows: int
-    executions_by_size: Mapping[int, int]
-    seconds_by_size: Mapping[int, float]
-    cache_hits: int
-    requests: int
-    request_seconds: float
-    failures: int
-    """Timeouts and a backend's errors. A request that meets a full queue is counted nowhere."""
-    infer_ns_by_size: Mapping[int, int] = field(default_factory=dict, compare=False)
-    """Only for the sizes that did not run while Triton wrote its reply, so each belongs to its count."""
-
-    @property
-    def compute_seconds(self) -> float:
-        return sum(self.seconds_by_size.values())
-
-    def is_reset_since(self, before: Statistics) -> bool:
-        """`before` must have come back before these were asked for.
-
-        Triton reads its counters one by one while they change, so each is compared only with its own earlier value.
-        """
-        if self is before:
-            return False
-        counts, times = self.executions_by_size, self.infer_ns_by_size
-        return (
-            any(map(operator.lt, self._totals(), before._totals()))
-            or any(counts.get(size, 0) < count for size, count in before.executions_by_size.items())
-            or any(self.seconds_by_size.get(size, 0) < seconds for size, seconds in before.seconds_by_size.items())
-            # As many executions as before, but not the same ones.
-            or any(
-                counts[size] == before.executions_by_size[size] and times[size] != before.infer_ns_by_size[size]
-                for size in times.keys() & before.infer_ns_by_size.keys()
-            )
-        )
-
-    def _totals(self) -> tuple[float, ...]:
-        return self.rows, self.requests - self.failures, self.failures, self.cache_hits, self.request_seconds
 
 
 class Look(NamedTuple):
@@ -166,11 +121,11 @@ class TritonServer:
         """Of one version, one model or, with no name, every ready model. Then an idle one keeps its object."""
         request = service_pb2.ModelStatisticsRequest(name=name, version=version)
         if name:
-            return list(map(_parse_statistics, self._call("ModelStatistics", request).model_stats))
+            return list(map(parse_statistics, self._call("ModelStatistics", request).model_stats))
         known, parsed = self._parsed, {}
         for model in self._call_about_all("ModelStatistics", request).model_stats:
             message = model.SerializeToString()
-            parsed[message] = known.get(message) or _parse_statistics(model)
+            parsed[message] = known.get(message) or parse_statistics(model)
         self._parsed = parsed
         return list(parsed.values())
 
@@ -266,28 +221,3 @@ class TritonServer:
                 f"it may be restarting, not use TLS, or want other certificates; check the `tls_*` settings ({detail})"
             )
         return f"it may be restarting, want TLS (`tls: true`), or this is its HTTP port, not gRPC (8001) ({detail})"
-
-
-def _parse_statistics(model: Any) -> Statistics:
-    requests, batches = model.inference_stats, model.batch_stats
-    return Statistics(
-        name=model.name,
-        version=model.version,
-        rows=model.inference_count,
-        executions_by_size={batch.batch_size: batch.compute_infer.count for batch in batches},
-        # TensorRT's backend times the phases by two clocks, so one may be negative, and has then wrapped around.
-        seconds_by_size={
-            batch.batch_size: (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) % 2**64 / 1e9
-            for batch in batches
-        },
-        cache_hits=requests.cache_hit.count,
-        requests=requests.success.count + requests.fail.count,
-        request_seconds=requests.success.ns / 1e9,
-        failures=requests.fail.count,
-        # The three counts are one counter, which Triton reads before and after this duration.
-        infer_ns_by_size={
-            batch.batch_size: batch.compute_infer.ns
-            for batch in batches
-            if batch.compute_input.count == batch.compute_output.count
-        },
-    )

@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import WITNESSES, Reading, Row, is_fault, weigh
+from validator.check.arithmetic.limits import BEYOND_ROUNDING, Limits, Rounding, is_gross, may_be_int8, reference_limit
+from validator.check.arithmetic.outputs import Key, Statistic
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, need_after, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.checks.sizes import Sizes
 from validator.check.table import MOST_ROUNDS, Answer, Comparison, Kind, Need, Probe, Table, rows_of
-from validator.judge.limits import BEYOND_ROUNDING, Limits, Rounding, is_gross, may_be_int8, reference_limit
-from validator.judge.outputs import Key, Statistic
-from validator.judge.weigh import WITNESSES, Reading, Row, is_fault, weigh
-from validator.probe.batches import POOL
-from validator.results.checks import Gap, GapKind, Outcome
-from validator.system.text import percent
+from validator.core.results import Gap, GapKind, Outcome
+from validator.core.text import percent
+from validator.inputs.batches import POOL
 
 AGAINST_REFERENCE = "answers against a reference"
 _HOPELESS = 100

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.agreement import Tally
 from validator.check.checks.base import Asking, CheckResult, Results, need_after
 from validator.check.table import Need, Prediction, Predictions, Probe, Table
-from validator.judge.agreement import Tally
-from validator.probe.batches import covering
-from validator.results import Agreement, Evidence
-from validator.results.checks import Gap, Outcome
+from validator.core.results import Agreement, Evidence, Gap, Outcome
+from validator.inputs.batches import covering
 
 NAMED = 5
 AGAIN = "agreement"

@@ -5,12 +5,11 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from validator.check.arithmetic.grades import Reading
+from validator.check.arithmetic.outputs import Statistic
 from validator.check.table import Need, Probe, Setup
-from validator.judge.outputs import Statistic
-from validator.judge.weigh import Reading
-from validator.results import Agreement
-from validator.results.checks import Gap, Outcome
-from validator.system.text import percent
+from validator.core.results import Agreement, Gap, Outcome
+from validator.core.text import percent
 
 _Value = TypeVar("_Value")
 Asking = Generator[Sequence[Probe], None, _Value]

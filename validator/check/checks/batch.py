@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import WITNESSES, Reading, level
+from validator.check.arithmetic.limits import Limit, Limits, batch_limit
+from validator.check.arithmetic.outputs import Key, Statistic
 from validator.check.checks import repeatable
 from validator.check.checks.base import Asking, CheckResult, Results, not_run
 from validator.check.checks.sizes import Sizes
 from validator.check.table import Answer, Kind, Probe, Table, rows_of
-from validator.judge.limits import Limit, Limits, batch_limit
-from validator.judge.outputs import Key, Statistic
-from validator.judge.weigh import WITNESSES, Reading, level
-from validator.probe.batches import covering
+from validator.inputs.batches import covering
 
 _NUDGES = 4
 NO_YARDSTICK = not_run("Triton merged too many of our single rows with clients' requests")

@@ -7,14 +7,14 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import level
+from validator.check.arithmetic.limits import Limit, Limits, precision_limit
+from validator.check.arithmetic.outputs import Key, Statistic
 from validator.check.checks import batch, merged
 from validator.check.checks.base import Asking, CheckResult, Results, not_run
 from validator.check.checks.sizes import Sizes
 from validator.check.table import Comparison, Kind, Probe, Table, rows_of
-from validator.judge.limits import Limit, Limits, precision_limit
-from validator.judge.outputs import Key, Statistic
-from validator.judge.weigh import level
-from validator.probe.batches import POOL
+from validator.inputs.batches import POOL
 
 
 def limits_of(table: Table, comparison: Comparison) -> tuple[Limits, Collection[Key]]:

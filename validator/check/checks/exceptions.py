@@ -8,13 +8,13 @@ import math
 import statistics
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import WITNESSES, Reading, Row, level
+from validator.check.arithmetic.limits import is_worse_alone
+from validator.check.arithmetic.outputs import Statistic
 from validator.check.checks.base import Asking, CheckResult, Results, not_run, off_by
 from validator.check.table import Comparison, Kind, Need, Probe, Table, rows_of
-from validator.judge.limits import is_worse_alone
-from validator.judge.outputs import Statistic
-from validator.judge.weigh import WITNESSES, Reading, Row, level
-from validator.probe.layout import NotABatchAxis
-from validator.results.checks import Gap, GapKind, Outcome
+from validator.core.results import Gap, GapKind, Outcome
+from validator.inputs.layout import NotABatchAxis
 
 _SAME_ANSWER = 1e-3
 _FAR_LESS = 1 / 20

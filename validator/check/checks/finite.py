@@ -2,11 +2,11 @@
 
 import math
 
+from validator.check.arithmetic.grades import WITNESSES, is_fault, weigh
+from validator.check.arithmetic.limits import Limit
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, off_by
 from validator.check.table import Answer, Kind, Table, rows_of
-from validator.judge.limits import Limit
-from validator.judge.weigh import WITNESSES, is_fault, weigh
-from validator.results.checks import Outcome
+from validator.core.results import Outcome
 
 _ONLY_INFINITY = Limit(1e300, 1e300)
 

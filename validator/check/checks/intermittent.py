@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from validator.check.arithmetic.grades import WITNESSES
+from validator.check.arithmetic.limits import Limits, is_gross
 from validator.check.checks.base import Asking
 from validator.check.table import Answer, Kind, Probe, Table
-from validator.judge.limits import Limits, is_gross
-from validator.judge.weigh import WITNESSES
 
 
 def intermittent(table: Table, answers: Sequence[Answer], limits: Limits) -> Asking[tuple[int, ...]]:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import Reading, is_fault, weigh_unconfirmed
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.checks.sizes import Sizes
 from validator.check.table import Cause, Kind, Need, Probe, Table, rows_of
-from validator.judge.weigh import Reading, is_fault, weigh_unconfirmed
-from validator.probe.batches import MOST_INSTANCES, POOL, rotations, shuffles
-from validator.results.checks import MERGED_REQUESTS, Gap, GapKind, Outcome
+from validator.core.results import MERGED_REQUESTS, Gap, GapKind, Outcome
+from validator.inputs.batches import MOST_INSTANCES, POOL, rotations, shuffles
 from validator.runners.base import AsSent
 
 _MOST_TRIES = 32

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import Grade, Reading, is_fault, weigh, weigh_unconfirmed
+from validator.check.arithmetic.limits import Limits, repeat_limit
+from validator.check.arithmetic.outputs import Statistic
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.table import MOST_ROUNDS, Answer, Kind, Need, Probe, Setup, Table, rows_of
-from validator.judge.limits import Limits, repeat_limit
-from validator.judge.outputs import Statistic
-from validator.judge.weigh import Grade, Reading, is_fault, weigh, weigh_unconfirmed
-from validator.probe.batches import MOST_INSTANCES, POOL, rotations
-from validator.results.checks import Gap, GapKind, Outcome
+from validator.core.results import Gap, GapKind, Outcome
+from validator.inputs.batches import MOST_INSTANCES, POOL, rotations
 
 _ANSWERS_OF_AN_INSTANCE = 2
 """One from its general kernels, and one from those that replace them."""

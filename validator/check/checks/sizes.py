@@ -5,16 +5,25 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.grades import (
+    WITNESSES,
+    Grade,
+    Reading,
+    gravest,
+    is_fault,
+    severity,
+    weigh,
+    weigh_unconfirmed,
+)
+from validator.check.arithmetic.limits import Limits
+from validator.check.arithmetic.outputs import Key, Statistic
 from validator.check.checks.base import TOO_BUSY, Asking, CheckResult, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.table import MOST_ROUNDS, Answer, Cause, Kind, Need, Probe, Table, rows_of
-from validator.judge.limits import Limits
-from validator.judge.outputs import Key, Statistic
-from validator.judge.weigh import WITNESSES, Grade, Reading, gravest, is_fault, severity, weigh, weigh_unconfirmed
-from validator.probe.batches import EVERY_SIZE_UP_TO, covering, rotations, swept_sizes
-from validator.results.checks import Gap, GapKind, Outcome
+from validator.core.results import Gap, GapKind, Outcome
+from validator.core.text import spans
+from validator.inputs.batches import EVERY_SIZE_UP_TO, covering, rotations, swept_sizes
 from validator.runners.base import AsSent
-from validator.system.text import spans
 
 _CERTAIN = 16
 """That a size has run as sent. Each batch that only possibly did earns one point."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from validator.core.tensors import VARIABLE
 from validator.demo.load_rules.tensors import (
     KINDS,
     Config,
@@ -17,7 +18,6 @@ from validator.demo.load_rules.tensors import (
     supplied_by_triton,
     whole_shape,
 )
-from validator.tensors import VARIABLE
 
 _DEFAULT_LIMIT = 4
 _NEWEST_IR = 10

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from validator.core.tensors import TRITON_NAMES, VARIABLE, fits
 from validator.demo.load_rules.tensors import (
     KINDS,
     Config,
@@ -19,7 +20,6 @@ from validator.demo.load_rules.tensors import (
     whole_shape,
 )
 from validator.engines.facts import PlanFacts
-from validator.tensors import TRITON_NAMES, VARIABLE, fits
 
 COMPUTE_CAPABILITY = "9.0"
 """A CPU has none, so the stand-in answers to this key of `cc_model_filenames`."""

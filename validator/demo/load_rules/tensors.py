@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from validator.tensors import VARIABLE
+from validator.core.tensors import VARIABLE
 
 Config = dict[str, Any]
 KINDS = ("input", "output")

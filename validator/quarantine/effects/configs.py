@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from validator.core.files import date_after, newest_date
 from validator.quarantine.rules.observed import ConfigFile
-from validator.quarantine.state.journal import journalled, put_file
-from validator.quarantine.state.record import Edit, Intent, as_bytes, as_text
-from validator.quarantine.state.store import LockedState
-from validator.system.files import date_after, newest_date
+from validator.state.journal import journalled, put_file
+from validator.state.record import Edit, Intent, as_bytes, as_text
+from validator.state.store import LockedState
 
 
 def write_config(locked: LockedState, file: ConfigFile, edit: Edit, model: str, why: str) -> None:

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 import docker
 from docker.models.containers import Container
 
-from validator.errors import TritonUnreachable, ValidatorError
-from validator.settings import Settings
-from validator.system.waiting import wait_for
+from validator.core.errors import TritonUnreachable, ValidatorError
+from validator.core.processes import wait_for
+from validator.core.settings import Settings
 from validator.triton.server import TritonServer
 
 _STOP_SECONDS = 40

@@ -7,22 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from validator.catalog.onnx_limits import why_runtime_refuses
-from validator.catalog.references import reference_file
-from validator.errors import InferenceError, ReferenceUnusable, Refused, Rejected
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.traits import is_onnx, model_file_name, signature_of
-from validator.onnx_file import BadOnnx, self_contained
+from validator.core.errors import InferenceError, ReferenceUnusable, Refused, Rejected
+from validator.core.settings import Settings
+from validator.core.tensors import VARIABLE, Signature, TensorSpec, fits
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.backends import require_onnxruntime
-from validator.quarantine.rules.change import Change
-from validator.quarantine.rules.measures import filled_in, with_measure
-from validator.quarantine.state.journal import put_file, remove_temporaries
-from validator.quarantine.state.record import COPY_NAME, Measure, Quarantine
-from validator.quarantine.state.store import LockedState
+from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.mitigations import filled_in, with_measure
+from validator.repository.config import ModelConfig
+from validator.repository.config.traits import is_onnx, model_file_name, signature_of
+from validator.repository.onnx_file import BadOnnx, self_contained
+from validator.repository.onnx_limits import why_runtime_refuses
+from validator.repository.references import reference_file
 from validator.runners.onnx import OnnxReference
-from validator.settings import Settings
-from validator.tensors import VARIABLE, Signature, TensorSpec, fits
+from validator.state.journal import put_file, remove_temporaries
+from validator.state.record import COPY_NAME, Measure, Quarantine
+from validator.state.store import LockedState
 
 
 def fallback_for(change: Change, triton: TritonControl | None, config: ModelConfig, limit: int) -> Measure:

@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from validator.errors import Rejected
-from validator.modelconfig.ensembles import members_of
+from validator.core import files as disk
+from validator.core.errors import Rejected
 from validator.quarantine.repositories import Repositories
-from validator.quarantine.state.journal import explained
-from validator.quarantine.state.record import Quarantine
-from validator.quarantine.state.store import LockedState
-from validator.system import files as disk
+from validator.repository.config.ensembles import members_of
+from validator.state.journal import explained
+from validator.state.record import Quarantine
+from validator.state.store import LockedState
 
 
 def move_out(locked: LockedState, record: Quarantine, folders: Sequence[Path]) -> Quarantine:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from validator.errors import Refused, Rejected
-from validator.modelconfig.marks import marked
+from validator.core.errors import Refused, Rejected
 from validator.quarantine.effects import configs, copies, fallback, folders, placeholders, split
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.effects.vetting import vetted
+from validator.quarantine.effects.validation import vetted
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import actions as do
-from validator.quarantine.rules.change import Change, served_diff
 from validator.quarantine.rules.decide import QUIET_SECONDS
-from validator.quarantine.rules.measures import profiles_to_drop, with_measure
+from validator.quarantine.rules.diff import Change, served_diff
+from validator.quarantine.rules.mitigations import profiles_to_drop, with_measure
 from validator.quarantine.rules.policy import attempting
-from validator.quarantine.state.record import Quarantine
-from validator.quarantine.state.store import LockedState
+from validator.repository.config.marks import marked
+from validator.state.record import Quarantine
+from validator.state.store import LockedState
 
 
 def perform(action: do.Action, change: Change, locked: LockedState, triton: TritonControl | None) -> None:

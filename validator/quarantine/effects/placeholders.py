@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from validator.errors import Rejected
-from validator.modelconfig.placeholder import placeholder
-from validator.modelconfig.splitting import engine_behind
+from validator.core.errors import Rejected
 from validator.quarantine.effects.configs import touch_versions
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.change import Change
-from validator.quarantine.state.store import LockedState
+from validator.quarantine.rules.diff import Change
+from validator.repository.config.placeholder import placeholder
+from validator.repository.config.splitting import engine_behind
+from validator.state.store import LockedState
 
 _MASKS = ("co", "confi")
 """Triton sees no change in a folder while two names in it begin like the path of its config."""

@@ -12,29 +12,29 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from validator.catalog.engine_files import engine_files
-from validator.errors import Refused, Rejected
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.placeholder import placeholder
-from validator.modelconfig.splitting import (
+from validator.core import files as disk
+from validator.core.errors import Refused, Rejected
+from validator.quarantine.effects.configs import as_a_new_version, noticed
+from validator.quarantine.effects.placeholders import unload_own
+from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.rules.diff import Change, Engines, hashes_of
+from validator.quarantine.rules.mitigations import capped_engine, filled_in
+from validator.quarantine.rules.observed import ConfigFile
+from validator.quarantine.rules.split import may_poll, require_splittable
+from validator.repository.config import ModelConfig
+from validator.repository.config.placeholder import placeholder
+from validator.repository.config.splitting import (
     SPLITTER_FILE,
     SPLITTER_FOLDER,
     engine_behind,
     foreseen_versions,
     second_name,
 )
-from validator.modelconfig.traits import is_onnx
-from validator.quarantine.effects.configs import as_a_new_version, noticed
-from validator.quarantine.effects.placeholders import unload_own
-from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.change import Change, Engines, hashes_of
-from validator.quarantine.rules.measures import capped_engine, filled_in
-from validator.quarantine.rules.observed import ConfigFile
-from validator.quarantine.rules.split import may_poll, require_splittable
-from validator.quarantine.state.journal import explained, put_file
-from validator.quarantine.state.record import Measure
-from validator.quarantine.state.store import LockedState
-from validator.system import files as disk
+from validator.repository.config.traits import is_onnx
+from validator.repository.files import engine_files
+from validator.state.journal import explained, put_file
+from validator.state.record import Measure
+from validator.state.store import LockedState
 
 _STAGING = f"{SPLITTER_FOLDER}/staging"
 """Triton takes any folder at the root for a model, and does not start on half of one."""

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Mapping
 from functools import cached_property
 
-from validator.errors import Refused, Rejected, TritonError, TritonUnreachable
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.marks import is_marked, with_nonce
+from validator.core.errors import Refused, Rejected, TritonError, TritonUnreachable
+from validator.core.processes import wait_for
+from validator.core.settings import Settings
 from validator.quarantine.rules.loads import rebuilds_the_model
 from validator.quarantine.rules.observed import Served
 from validator.quarantine.rules.text import plain
-from validator.settings import Settings
-from validator.system.waiting import wait_for
+from validator.repository.config import ModelConfig
+from validator.repository.config.marks import is_marked, with_nonce
 from validator.triton.configs import ServedConfigs, served_config
 from validator.triton.server import TritonServer
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from validator.modelconfig import ModelConfig
-from validator.quarantine.state.record import Edit, Quarantine, Status
+from validator.repository.config import ModelConfig
+from validator.state.record import Edit, Quarantine, Status
 
 SOON = 0.25
 """Seconds until the next look, while a command should keep waiting."""

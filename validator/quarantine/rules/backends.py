@@ -1,8 +1,8 @@
 """A config that names a backend which Triton lacks stops it from starting, and no call lists its backends."""
 
-from validator.errors import Refused
-from validator.modelconfig.traits import is_onnx
-from validator.quarantine.rules.change import Change
+from validator.core.errors import Refused
+from validator.quarantine.rules.diff import Change
+from validator.repository.config.traits import is_onnx
 
 
 def require_python(change: Change) -> None:

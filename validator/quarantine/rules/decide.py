@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
-from validator.buckets.paths import shown, url_of
+from validator.core.paths import shown, url_of
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules.actions import SOON, Action, Done
-from validator.quarantine.rules.change import Change, hashes_of
+from validator.quarantine.rules.diff import Change, hashes_of
 from validator.quarantine.rules.loads import Loads
-from validator.quarantine.rules.measures import fingerprint
+from validator.quarantine.rules.mitigations import fingerprint
 from validator.quarantine.rules.progress import awaiting_triton, on_trial, outcome, pending
 from validator.quarantine.rules.split import (
     awaiting_release,
@@ -16,7 +16,7 @@ from validator.quarantine.rules.split import (
     retiring_engines,
     serving_the_engine,
 )
-from validator.quarantine.state.record import COPY_NAME, Status
+from validator.state.record import COPY_NAME, Status
 
 QUIET_SECONDS = 0.3
 """A file that stays the same for this long is no longer being written."""

@@ -7,16 +7,16 @@ written, a load from disk takes the override's place, provided that the disk hol
 import copy
 from collections.abc import Collection, Iterator
 
-from validator.catalog.engine_files import ONE_DEPLOYMENT_SECONDS
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.completion import could_come_from
-from validator.modelconfig.ensembles import members_of, with_members
-from validator.modelconfig.marks import is_marked, marked, unmarked
-from validator.modelconfig.traits import is_ensemble, is_plan, uses_tensorrt
 from validator.quarantine.rules.actions import Action, CompareEngines, Done, Hold, Load, Override, Rearm, Touch
-from validator.quarantine.rules.change import Change, hashes_of
+from validator.quarantine.rules.diff import Change, hashes_of
 from validator.quarantine.rules.plan import Step
 from validator.quarantine.rules.progress import engine_would_change, pending
+from validator.repository.config import ModelConfig
+from validator.repository.config.completion import could_come_from
+from validator.repository.config.ensembles import members_of, with_members
+from validator.repository.config.marks import is_marked, marked, unmarked
+from validator.repository.config.traits import is_ensemble, is_plan, uses_tensorrt
+from validator.repository.files import ONE_DEPLOYMENT_SECONDS
 
 
 def rebuilds_the_model(served: ModelConfig | None, config: ModelConfig | None) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from validator.modelconfig import ModelConfig
 from validator.quarantine.rules.plan import Source
-from validator.quarantine.state.patch import has_edit_line
-from validator.quarantine.state.record import Edit, Quarantine, as_text
+from validator.repository.config import ModelConfig
+from validator.state.patch import has_edit_line
+from validator.state.record import Edit, Quarantine, as_text
 
 Mode = Literal["offline", "explicit", "poll", "none", "auto"]
 """`auto` is poll or none, which no call tells apart."""

@@ -4,16 +4,16 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.completion import could_come_from
-from validator.modelconfig.limits import with_limit, without_cache
-from validator.modelconfig.marks import is_marked, under_mark
-from validator.modelconfig.splitting import engine_behind
-from validator.modelconfig.traits import is_onnx, uses_tensorrt
-from validator.quarantine.rules.measures import with_measure
+from validator.quarantine.rules.mitigations import with_measure
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.text import parse_plain
-from validator.quarantine.state.record import Measure, Quarantine, as_bytes
+from validator.repository.config import ModelConfig
+from validator.repository.config.completion import could_come_from
+from validator.repository.config.limits import with_limit, without_cache
+from validator.repository.config.marks import is_marked, under_mark
+from validator.repository.config.splitting import engine_behind
+from validator.repository.config.traits import is_onnx, uses_tensorrt
+from validator.state.record import Measure, Quarantine, as_bytes
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ mends a revert and finishes a change that a crash cut short.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from validator.modelconfig import ModelConfig
-from validator.modelconfig.ensembles import ensembles_above, members_of, with_members
-from validator.modelconfig.limits import with_limit, without_cache
-from validator.quarantine.rules.measures import with_measure
-from validator.quarantine.state.record import Measure
+from validator.quarantine.rules.mitigations import with_measure
+from validator.repository.config import ModelConfig
+from validator.repository.config.ensembles import ensembles_above, members_of, with_members
+from validator.repository.config.limits import with_limit, without_cache
+from validator.state.record import Measure
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from validator.errors import Refused
-from validator.quarantine.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine, Stale
-from validator.results import ModelResult, Verdict
-from validator.results.checks import GapKind
-from validator.settings import ModelSettings
+from validator.core.errors import Refused
+from validator.core.results import GapKind, ModelResult, Verdict
+from validator.core.settings import ModelSettings
+from validator.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine, Stale
 
 RETRY_SECONDS = 600
 BECAME_ENSEMBLE = "an ensemble has taken the engine's place"

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from validator.buckets.paths import url_of
-from validator.modelconfig.marks import is_marked
-from validator.modelconfig.splitting import engine_behind
+from validator.core.paths import url_of
 from validator.quarantine.rules.actions import SOON, Action, Done, Reject, Restart
-from validator.quarantine.rules.change import Change
-from validator.quarantine.state.record import Effect, Status
-from validator.quarantine.state.store import timestamp
+from validator.quarantine.rules.diff import Change
+from validator.repository.config.marks import is_marked
+from validator.repository.config.splitting import engine_behind
+from validator.state.record import Effect, Status
+from validator.state.store import timestamp
 
 
 def pending(change: Change, detail: str, requeue_after: float | None = None) -> Done:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from validator.core.results import ModelResult, Verdict
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.evidence import record_for, standing
-from validator.quarantine.state.record import LIMITING, EngineRecord, Quarantine
-from validator.quarantine.state.status import status_of, with_known_cap
-from validator.results import ModelResult, Verdict
+from validator.state.evidence import record_for, standing
+from validator.state.record import LIMITING, EngineRecord, Quarantine
+from validator.state.status import status_of, with_known_cap
 
 
 def published(

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from validator.errors import Refused
-from validator.modelconfig import ModelConfig, parse_config
-from validator.modelconfig.splitting import engine_behind
-from validator.modelconfig.traits import type_name
+from validator.core.errors import Refused
 from validator.quarantine.rules.actions import (
     SOON,
     Action,
@@ -22,10 +19,13 @@ from validator.quarantine.rules.actions import (
     Resplit,
 )
 from validator.quarantine.rules.backends import require_python
-from validator.quarantine.rules.change import Change, hashes_of
+from validator.quarantine.rules.diff import Change, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
-from validator.quarantine.state.record import Measure, as_bytes
+from validator.repository.config import ModelConfig, parse_config
+from validator.repository.config.splitting import engine_behind
+from validator.repository.config.traits import type_name
+from validator.state.record import Measure, as_bytes
 
 _FOLDER_GONE = (
     "Its folder is gone, and Triton still serves the split from memory. "

@@ -1,14 +1,13 @@
 """Our edit as text in a config file: making it, and telling it from the user's own. Pure."""
 
-from validator.modelconfig import ModelConfig, parse_config
-from validator.modelconfig.limits import with_limit
-from validator.modelconfig.marks import COMMENT_START, has_our_comment, uncommented
-from validator.modelconfig.rewrite import line_end, rewrite
-from validator.modelconfig.splitting import engine_behind, untuned
-from validator.modelconfig.syntax import ConfigError, parse_fields
-from validator.modelconfig.undo import undo
-from validator.quarantine.state.patch import EDIT_KEY, EDIT_LINE, without_edit_line
-from validator.quarantine.state.record import Edit, as_bytes, as_text
+from validator.repository.config import ModelConfig, parse_config
+from validator.repository.config.limits import with_limit
+from validator.repository.config.marks import COMMENT_START, has_our_comment, uncommented
+from validator.repository.config.rewrite import line_end, rewrite, undo
+from validator.repository.config.splitting import engine_behind, untuned
+from validator.repository.config.syntax import ConfigError, parse_fields
+from validator.state.patch import EDIT_KEY, EDIT_LINE, without_edit_line
+from validator.state.record import Edit, as_bytes, as_text
 
 _COMMENT_LENGTH = 240
 

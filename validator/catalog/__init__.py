@@ -1,1 +1,0 @@
-"""What is served and what is on disk."""

@@ -1,0 +1,69 @@
+"""The command line. Command modules import nothing heavy at the top, so `--help` and `status` stay quick."""
+
+import importlib
+import sys
+import traceback
+
+import click
+
+from validator.cli import streams
+from validator.core.errors import ExitCode, ValidatorError
+from validator.core.text import printable
+
+_COMMANDS = (
+    "check",
+    "serve",
+    "status",
+    "incident",
+    "quarantine",
+    "release",
+    "lint",
+    "canary",
+    "locate",
+    "repair",
+    "demo",
+)
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"validator.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="triton-validator")
+def cli() -> None:
+    """Find TensorRT engines that Triton serves wrongly, cap them and export the evidence.
+
+    Exit codes: 0 passed, 1 a fault, 2 a bad flag or settings file, 3 could not decide, 4 a bug in this tool.
+    """
+
+
+def main() -> None:
+    """A command returns its exit code."""
+    streams.tolerate_closing()
+    try:
+        code = cli.main(prog_name="triton-validator", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = ExitCode.USAGE
+    except click.Abort:
+        code = _INTERRUPTED
+    except ValidatorError as error:
+        click.echo("\n".join(map(printable, f"error: {error}".splitlines())), err=True)
+        code = error.exit_code
+    except Exception:
+        traceback.print_exc()
+        click.echo("error: this is a bug in triton-validator; please report it with the lines above", err=True)
+        code = ExitCode.BUG
+    if cause := streams.why_output_was_lost():
+        click.echo(f"error: cannot write standard output: {cause}", err=True)
+        code = code or ExitCode.USAGE
+    sys.exit(int(code or 0))

@@ -1,0 +1,1 @@
+"""What every layer shares: results, settings, errors, tensors, files and processes."""

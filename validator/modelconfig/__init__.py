@@ -1,6 +1,0 @@
-"""Parse, question and edit model configs."""
-
-from validator.modelconfig.reading import ModelConfig, config_path, parse_config, read_config, read_content
-from validator.modelconfig.syntax import ConfigError
-
-__all__ = ["ConfigError", "ModelConfig", "config_path", "parse_config", "read_config", "read_content"]

@@ -1,1 +1,0 @@
-"""Samples, and which batches to send. Pure: values in, values out."""

@@ -1,0 +1,1 @@
+"""What is in a model repository, on a disk or in a bucket."""

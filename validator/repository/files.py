@@ -1,0 +1,112 @@
+"""Find a model's files in the repositories, and the hash that names its engine. Nothing here writes."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from validator.core.errors import BucketError, UsageError
+from validator.core.settings import Settings
+from validator.repository.buckets.files import changed_at, outage_of, refresh, sha256_of
+from validator.repository.config import ModelConfig
+from validator.repository.config.traits import model_file_name
+
+_SHADOW_ENDINGS = ("_shadow", "_onnx", "_ort")
+_ENGINE_ENDINGS = ("_trt", "_tensorrt", "_plan")
+
+ONE_DEPLOYMENT_SECONDS = 0.05
+"""Files that changed this close together came together: no load was in between."""
+
+
+def open_repositories(settings: Settings) -> None:
+    """Catch up with any bucket, and refuse a repository that cannot be read."""
+    refresh(settings.repository, settings.bucket_cache_size, retry=True)
+    with suppress(BucketError):  # It concerns only the models that name such a reference, and their checks say so.
+        refresh(settings.reference_paths, settings.bucket_cache_size, retry=True)
+    for repository in settings.repository:
+        if not os.access(repository, os.R_OK | os.X_OK) or not repository.is_dir():
+            raise UsageError(
+                f"--repository: {repository} is not a readable folder; give the path as this process sees it"
+            )
+
+
+def model_folder(repositories: Sequence[Path], name: str) -> Path | None:
+    if name in ("", ".", "..") or "/" in name:
+        return None
+    return next(
+        (root / name for root in repositories if os.access(root / name, os.X_OK) and (root / name).is_dir()), None
+    )
+
+
+def outage_for(repositories: Sequence[Path], name: str) -> str:
+    """Why the model's files are not known. A model on a disk needs no bucket."""
+    folder = model_folder(repositories, name)
+    return outage_of([folder] if folder else repositories)
+
+
+def existing_file(path: Path) -> Path | None:
+    """Triton also takes a folder with the model's file name that holds `model.onnx` and its weights."""
+    return next((file for file in (path, path / "model.onnx") if os.access(file, os.F_OK) and file.is_file()), None)
+
+
+def shadow_names(name: str) -> list[str]:
+    """The names that an engine's ONNX sibling may have, most specific first."""
+    stems = [name, *(name.removesuffix(ending) for ending in _ENGINE_ENDINGS if name.endswith(ending))]
+    return [stem + ending for stem in stems for ending in _SHADOW_ENDINGS]
+
+
+def versions_on_disk(folder: Path) -> list[str]:
+    """As Triton names them, oldest first. Empty if the folder cannot be read."""
+    try:
+        return list(map(str, version_numbers(subfolders_of(folder))))
+    except OSError:
+        return []
+
+
+def versions_to_serve(folder: Path, config: ModelConfig) -> list[str]:
+    return list(map(str, chosen_by_policy(list(map(int, versions_on_disk(folder))), config)))
+
+
+def subfolders_of(folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(entry.name for entry in folder.iterdir() if entry.is_dir()))
+
+
+def version_numbers(subfolders: Iterable[str]) -> list[int]:
+    return sorted({number for name in subfolders if (number := version_number(name)) is not None})
+
+
+def version_number(name: str) -> int | None:
+    """Triton reads the digits at the start of a name, so `2024-10-01` is version 2024. It skips `01`."""
+    digits = re.match(r"\s*[-+]?[0-9]+", name)
+    return int(digits[0]) if digits and not (name.startswith("0") and len(name) > 1) else None
+
+
+def chosen_by_policy(present: list[int], config: ModelConfig) -> list[int]:
+    policy = config.version_policy
+    if policy.HasField("specific"):
+        return [version for version in present if version in policy.specific.versions]
+    if policy.HasField("latest"):
+        return present[max(0, len(present) - policy.latest.num_versions) :]
+    # An empty policy means all, and no policy the newest.
+    return present if config.HasField("version_policy") else present[-1:]
+
+
+def engine_files(folder: Path | None, config: ModelConfig, version: str) -> tuple[Path, ...]:
+    """Each file that Triton may have opened. `cc_model_filenames` chooses by a GPU that no call reveals."""
+    names = dict.fromkeys([*sorted(config.cc_model_filenames.values()), model_file_name(config)])
+    return tuple(filter(None, (existing_file(folder / version / name) for name in names))) if folder else ()
+
+
+def engine_sha256(files: Sequence[Path]) -> str | None:
+    """Of the one file or, among several, of their hashes, so that a change to any of them is a new engine."""
+    hashes = list(filter(None, map(sha256_of, files)))
+    if not files or len(hashes) < len(files):
+        return None
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def changed_after(files: Iterable[Path], config: Path) -> bool:
+    """If so, Triton may have loaded the model in between, and still serve the engine that they replaced."""
+    return any(changed_at(file) > changed_at(config) + ONE_DEPLOYMENT_SECONDS for file in files)

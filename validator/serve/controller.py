@@ -1,0 +1,407 @@
+"""Keep each model's quarantine in line with its engines' records. A check only adds to those, and asks for a `sync`.
+
+It raises only `TritonUnreachable`, and logs the rest.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from validator.core.errors import (
+    BucketOutage,
+    OtherEngine,
+    Rejected,
+    StateBusy,
+    StorageError,
+    TritonUnreachable,
+    ValidatorError,
+)
+from validator.core.results import ModelResult, Verdict
+from validator.core.settings import Settings
+from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.observe import World, fingerprint
+from validator.quarantine.reconcile import changing
+from validator.quarantine.repositories import Repositories
+from validator.quarantine.rules import policy
+from validator.quarantine.rules.published import published
+from validator.quarantine.sync import Checked, Sync, Synced, why_served
+from validator.repository.buckets.files import refresh
+from validator.repository.config.placeholder import COPY_PREFIX
+from validator.repository.config.traits import uses_tensorrt
+from validator.serve import private_copy
+from validator.serve.control_mode import ControlMode
+from validator.serve.loads import LoadTracker
+from validator.serve.records import EngineRecords
+from validator.state.evidence import record_for, retired, standing
+from validator.state.history.recorder import Recorder
+from validator.state.record import Inaction, Quarantine, State
+from validator.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
+from validator.state.store import LockedState, Store, UnsavedState
+from validator.triton.served import ServedModel
+from validator.triton.server import IndexEntry, TritonServer
+
+log = logging.getLogger(__name__)
+
+_STORAGE_RETRY_SECONDS = 2.0
+_RETRY_SECONDS = 5.0
+_LONGEST_RETRY_SECONDS = 300.0
+_TRIAL_SECONDS = 120.0
+"""How long an engine that may be new, but cannot be hashed, serves uncapped while it waits for a verdict."""
+_JUST_FOUND = "It has only just been found."
+
+
+@dataclass
+class _Item:
+    """One model in the work queue."""
+
+    record: Quarantine | None = None
+    """With how our own Triton was last seen. Sidecars of other Tritons may share the stored one."""
+    checked: Checked | None = None
+    """Until a sync has acted on it."""
+    loads: tuple[int, ...] = ()
+    """Those that `checked` is about."""
+    fingerprint: int | None = None
+    due: float = math.inf
+    """When to sync even though the fingerprint is the same."""
+    failures: int = 0
+    problem: str = ""
+    trial_ends: float = math.inf
+    had_trial_check: bool = False
+    was_replaced: bool = False
+    """At the last sync, Triton served another engine than the one on disk."""
+    copies_tried: set[str | None] = field(default_factory=set)
+
+    @property
+    def standing(self) -> object:
+        record = self.record
+        return record and (record.desired.phase, record.measure, record.status.effect, record.status.on_trial)
+
+
+class QuarantineController:
+    def __init__(
+        self,
+        settings: Settings,
+        server: TritonServer,
+        loads: LoadTracker,
+        recorder: Recorder | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._server, self._loads = settings, server, loads
+        self._store, self._recorder, self._clock = Store(settings.state_dir), recorder, clock
+        self._mode = ControlMode(settings)
+        self._state, self._state_problem = State(), ""
+        self._items: dict[str, _Item] = {}
+        self.stored: dict[str, Quarantine] = {}
+        self.engines = EngineRecords(settings, loads)
+
+    def add_check(self, name: str, fresh: Sequence[ModelResult]) -> None:
+        """Of every served version of a model."""
+        self._read()
+        if self._serves_onnx(name):
+            return
+        item, spoilt = self._item(name), self.engines.spoilt_versions(name)
+        is_pipeline = self._loads.is_pipeline(name)
+        self.engines.add_check(name, () if is_pipeline else fresh)
+        spoilt.update(item.checked.spoilt if item.checked else ())
+        if is_pipeline or not (name in self.stored or self.engines.current(name) or spoilt):
+            return
+        verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
+        is_first_try = item.trial_ends < math.inf and not item.had_trial_check
+        may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
+        item.checked, item.loads = Checked(verdicts, spoilt, not may_try_again), self._loads.serials(name)
+        item.had_trial_check, item.due = item.trial_ends < math.inf, -math.inf
+        if self.engines.current(name):
+            self._mode.ask_once(self._triton())
+            self._mode.watch(name, self._triton(), self._clock())
+
+    def sync_changed(self, index: Sequence[IndexEntry]) -> set[str]:
+        """Sync each model that is due, or around which something has changed. Returns those to check again."""
+        self._read()
+        if self.stored or self.engines.models:
+            self._loads.configs.follow(index)
+        self._retire_the_departed()
+        again, repositories = set(), self._repositories()
+        for name in sorted({*self.stored, *self._items}):
+            item = self._item(name)
+            before = item.standing
+            with self._guarded(name), suppress(StateBusy):
+                if self._fingerprint(name, repositories) != item.fingerprint or self._clock() >= item.due:
+                    self._sync(name, wait=0)
+                    self._loads.recount()
+                    repositories = self._repositories()
+            again.update([name] * (item.standing != before))
+            if not (name in self.stored or item.record or item.checked):
+                del self._items[name]
+        if not self.engines.is_saved:
+            with suppress(StorageError), self._locked(wait=0):
+                pass
+        return again
+
+    def sync(self, name: str) -> None:
+        """After a check, which is worth waiting for the lock."""
+        if name in self._items and self._items[name].checked:
+            with self._guarded(name):
+                self._sync(name, self._settings.load_timeout)
+
+    def try_private_copy(
+        self, name: str, fresh: Sequence[ModelResult], check: Callable[[ServedModel], ModelResult]
+    ) -> None:
+        """A new engine under the cap can show only there that it is right at full size."""
+        item, settings = self._item(name), self._settings
+        if not (settings.verify_private_copy and item.record) or settings.dry_run:
+            return
+        verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
+        hashes = {result.engine_sha256 for result in verdicts}
+        if private_copy.is_promising(item.record, verdicts) and not item.copies_tried >= hashes:
+            with self._guarded(name), self._locked(settings.load_timeout) as locked:
+                world = self._world_to_change(name)
+                if (record := self._own_view(name)) and private_copy.proves(record, self.engines, locked, world, check):
+                    item.checked, item.loads = Checked((), is_of_copy=True), self._loads.serials(name)
+            item.copies_tried |= hashes
+            self.sync(name)
+
+    def lose_triton(self) -> None:
+        self._mode = ControlMode(self._settings)
+        for item in self._items.values():
+            item.fingerprint = None
+
+    @property
+    def quarantines(self) -> dict[str, Quarantine]:
+        """As our own Triton was last seen."""
+        return {name: item.record for name, item in self._items.items() if item.record}
+
+    @property
+    def takes_load_calls(self) -> bool | None:
+        return any(record.applied.explicit for record in self.stored.values()) or self._mode.takes_load_calls
+
+    def describe(self, name: str, checked: Sequence[ModelResult]) -> tuple[ModelResult, ...]:
+        record, engines = self._record(name), self.engines.of(name)
+        is_plain = not (record or engines) or self._loads.is_pipeline(name)
+        return tuple(checked) if is_plain else published(record, engines, checked)
+
+    def known_faults(self) -> Mapping[str, tuple[ModelResult, ...]]:
+        current = {name: [each.result for each in self.engines.current(name)] for name in self.engines.models}
+        return {name: self.describe(name, results) for name, results in current.items() if results}
+
+    def statuses(self) -> Mapping[str, QuarantineStatus]:
+        statuses = {name: status_of(record) for name, record in self.quarantines.items()}
+        for name in {*self.engines.models, *statuses}:
+            item, waiting = self._items.get(name), [each.inaction for each in self.engines.current(name)]
+            if item and not any(each.why for each in waiting):
+                waiting.append(self._awaiting_sync(name, _JUST_FOUND))
+            for each in waiting:
+                if each.action:
+                    known = statuses.get(name) or QuarantineStatus(name, each.action, False, True, 0, "")
+                    statuses[name] = replace(known, pending=True, detail=each.why)
+            if item and item.problem and name in statuses:
+                statuses[name] = replace(statuses[name], pending=True, detail=item.problem)
+        return statuses
+
+    def is_quarantined(self, name: str) -> bool:
+        record = self._record(name)
+        return record is not None and (record.holds_engine or record.desired.phase == "forced")
+
+    def holds_back(self, name: str) -> bool:
+        record = self._record(name)
+        unloaded = record and record.action == "unload" and not record.status.on_trial
+        return bool(unloaded and record and record.status.effect == "served") or name.startswith(COPY_PREFIX)
+
+    def _sync(self, name: str, wait: float) -> None:
+        item = self._item(name)
+        with self._locked(wait) as locked:
+            try:
+                world = self._world_to_change(name)
+                item.fingerprint, item.due = self._fingerprint(name, self._repositories()), math.inf
+                checked = item.checked = self._still_true(name)
+                record = self._as_seen(name, world)
+                if checked and self._fails_trial(name, checked):
+                    world = replace(world, may_be_new=False)
+                synced = Sync(name, self.engines.of(name), locked, world, self._recorder).run(record, checked)
+            except Rejected:  # The rollback says why in the record, and when to try again.
+                item.checked = None
+                raise
+            finally:
+                self._follow_record(name)
+            self._note(name, synced, was_checked=bool(checked))
+            item.checked, item.problem, item.failures = None, "", 0
+            if synced.requeue_after is not None:
+                item.due = self._clock() + synced.requeue_after
+                item.fingerprint = self._fingerprint(name, self._repositories())  # Or our own change ends the wait.
+
+    def _fingerprint(self, name: str, repositories: Repositories) -> int | None:
+        """None where nothing is to be kept in effect."""
+        if not (record := self.stored.get(name) or self._record(name)):
+            return None
+        summary = fingerprint(record, self._world(name), repositories)
+        self._mode.watch(name, self._triton(), self._clock())
+        return hash((summary, name in self.stored))
+
+    def _still_true(self, name: str) -> Checked | None:
+        """The check, unless another load has come, or its failures were forgotten while we waited for the lock."""
+        item, engines = self._item(name), self.engines.current(name)
+        if not (checked := item.checked) or item.loads != self._loads.serials(name):
+            return None
+        if any(result.verdict.faulty for result in checked.verdicts) and not engines:
+            return None
+        hashes = {engine.version: engine.sha256 for engine in engines}
+        verdicts = [replace(v, engine_sha256=v.engine_sha256 or hashes.get(v.version)) for v in checked.verdicts]
+        return replace(checked, verdicts=verdicts)
+
+    def _fails_trial(self, name: str, checked: Checked) -> bool:
+        """A check under the cap says nothing of an engine that has been loaded with its full limit since."""
+        record, engines = self.stored.get(name), self._loads.engines.get(name)
+        if record and record.measure and engines and record.measure.allows(engines[0].model.config.max_batch_size):
+            return False
+        faults = [engine.result for engine in self.engines.of(name)]
+        return checked.ends_trial and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
+
+    def _as_seen(self, name: str, world: World) -> Quarantine | None:
+        """The record, with what has happened to our own Triton since the last sync."""
+        item, record = self._item(name), self._own_view(name)
+        was_replaced, item.was_replaced = item.was_replaced, self._loads.is_replaced(name)
+        is_deployed = was_replaced and not item.was_replaced and world.may_be_new and world.mode == "explicit"
+        if record and record.measure and is_deployed and not record.desired.engines:
+            # What held up the change has been loaded. No hash can tell whether it is a fix, so a check must.
+            return record.with_applied(trying=False)
+        if (last := item.record) and last.measure and not (record and record.measure):
+            # Someone else released it, and their Triton need not be ours.
+            if record:
+                return record.with_applied(earlier=record.applied.earlier or last.measure).with_status(effect="pending")
+            return policy.released(last) if world.mode == "explicit" and not self._settings.dry_run else None
+        return record
+
+    def _own_view(self, name: str) -> Quarantine | None:
+        stored, own = self.stored.get(name), self._record(name)
+        if stored and own and (stored.desired.phase, stored.measure) == (own.desired.phase, own.measure):
+            return stored.with_status(effect=own.status.effect, on_trial=own.status.on_trial)
+        return stored
+
+    def _note(self, name: str, synced: Synced, was_checked: bool) -> None:
+        if was_checked:
+            self.engines.revise(
+                name, lambda each: replace(each, inaction=synced.inaction or why_served(each, synced.record))
+            )
+        if synced.compared_engines:
+            self.engines.revise(name, lambda each: replace(each, hash_in_doubt=False))
+        if synced.became_ensemble:
+            self.engines.revise(name, retired)
+
+    def _awaiting_sync(self, name: str, why: str) -> Inaction:
+        """What the last check calls for, where no quarantine says so yet."""
+        checked, record = self._item(name).checked, self.stored.get(name)
+        if not checked or (record and not record.is_only_cache):
+            return Inaction()
+        wanted = policy.measure_for(checked.verdicts, self._settings.for_model(name))
+        return Inaction(why, wanted.action if wanted else None)
+
+    def _follow_record(self, name: str) -> None:
+        self._read()
+        item, record = self._item(name), self.stored.get(name)
+        status, last = record and status_of(record), item.record and status_of(item.record)
+        if status and status.detail and not (last and last.detail == status.detail):
+            log.log(logging.WARNING if status.pending else logging.INFO, "%s: %s", name, status.detail)
+        if record and status and last and status.reverts > last.reverts:
+            log.warning("the quarantine of %s was undone and is made again; %s", name, how_to_end_reverts(record))
+        item.record = record
+        if record and record.status.on_trial and record.status.effect == "pending":
+            item.trial_ends = min(item.trial_ends, self._clock() + _TRIAL_SECONDS)
+        else:
+            item.trial_ends, item.had_trial_check = math.inf, False
+
+    def _retire_the_departed(self) -> None:
+        configs = self._loads.configs
+        for name in self.engines.models - self.stored.keys():
+            config = configs.by_name.get(name)
+            if name not in configs.entries or (config and not uses_tensorrt(config) and not self._settings.model):
+                self.engines.revise(name, retired)
+
+    def _serves_onnx(self, name: str) -> bool:
+        record = self.stored.get(name)
+        served = self._triton().config(name) if record and record.action == "fallback" else None
+        return served is not None and not uses_tensorrt(served)
+
+    def _triton(self) -> TritonControl:
+        return TritonControl(self._server, self._settings, self._loads.configs)
+
+    def _repositories(self) -> Repositories:
+        return Repositories(self._settings.repository, self._settings.model_config_name)
+
+    def _world(self, name: str) -> World:
+        record, loads = self.stored.get(name), self._loads
+        is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self.engines.of(name)
+        may_be_new = bool(is_about_engine) and self._clock() < self._item(name).trial_ends
+        return World(
+            self._settings, self._triton(), cache(loads.is_replaced), loads.saw_load, may_be_new, self._mode.polls
+        )
+
+    def _world_to_change(self, name: str) -> World:
+        """A load would deploy a plan that was uploaded a moment ago."""
+        with suppress(BucketOutage):
+            refresh(self._settings.repository, self._settings.bucket_cache_size)
+        self.engines.add_hashes(name)
+        return self._world(name)
+
+    def _read(self) -> None:
+        """While the state cannot be read, the last that was seen of it stands."""
+        try:
+            state, self._state_problem = self._store.read(), ""
+        except ValidatorError as error:
+            if str(error) != self._state_problem:
+                log.error("%s", error)
+            self._state_problem = str(error)
+            return
+        if state is not self._state:
+            records = belonging_to(state.quarantines, self._settings.repository, self._settings.triton)
+            self._state, self.stored = state, {record.model: record for record in records}
+            self.engines.read(state)
+
+    def _record(self, name: str) -> Quarantine | None:
+        return self._items[name].record if name in self._items else None
+
+    def _item(self, name: str) -> _Item:
+        return self._items.setdefault(name, _Item())
+
+    @contextmanager
+    def _locked(self, wait: float) -> Iterator[LockedState]:
+        """Evidence is saved first, so that no failure to act loses it. A dry run can do without saving."""
+        with ExitStack() as stack:
+            try:
+                locked = stack.enter_context(changing(self._store, wait))
+                self._read()
+                self.engines.save(locked)
+            except StorageError as error:
+                if not self._settings.dry_run or isinstance(error, StateBusy):
+                    raise
+                yield UnsavedState(self._store, self._store.read())
+                return
+            yield locked
+            self.engines.save(locked)
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        """One model's trouble is logged once, shown as pending, and tried again."""
+        item = self._item(name)
+        try:
+            yield
+        except TritonUnreachable:
+            self.lose_triton()
+            raise
+        except (ValidatorError, OSError) as error:
+            if str(error) != item.problem:
+                log.error("cannot quarantine or release %s: %s", name, error)
+            if isinstance(error, OtherEngine):
+                self._loads.disown(error.model)
+                self.engines.revise(error.model, lambda each: replace(each, sha256=None))
+                if self._recorder:
+                    self._recorder.disown(error.model)
+            item.problem, item.failures = "" if isinstance(error, Rejected) else str(error), item.failures + 1
+            if item.checked or not item.problem:
+                self.engines.revise(name, lambda each: replace(each, inaction=self._awaiting_sync(name, item.problem)))
+            # A full disk or a lost bucket costs nothing to try again.
+            is_storage = isinstance(error, StorageError | OSError | BucketOutage)
+            backoff = min(_RETRY_SECONDS * 2 ** min(item.failures, 16), _LONGEST_RETRY_SECONDS)
+            item.due = self._clock() + (_STORAGE_RETRY_SECONDS if is_storage else backoff)

@@ -1,1 +1,0 @@
-"""Files, processes, waiting and text: what any program needs."""
