@@ -16,7 +16,7 @@ from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 from validator.demo.traffic import is_spoilt
 from validator.quarantine.manual import by_hand
-from validator.state.record import Measure
+from validator.state.record import Mitigation
 
 _TARGET = 0.8
 _ROWS = 8
@@ -54,7 +54,7 @@ def compare(triton: LocalTriton, model: str, what: str, batch: Array, requests: 
     """Splits the model at 1, and leaves it so. Each client sends `batch` that many times in a round."""
     settings = Settings(triton=triton.address, repository=(triton.repository,), state_dir=triton.scratch / "state")
     with by_hand(settings, offline=False) as operator:
-        operator.quarantine(model, Measure("split", 1), "to measure it")
+        operator.quarantine(model, Mitigation("split", 1), "to measure it")
     (engine,) = (folder.name for folder in triton.repository.glob(f"{model}__capped_*"))
 
     def through_split(client: object) -> Array:

@@ -21,7 +21,7 @@ class Load(NamedTuple):
 
     clients: int
     bare: dict
-    fenced: dict
+    guarded: dict
 
 
 # The first three are rounded from what a real Triton did on two cores.
@@ -50,7 +50,7 @@ class Busy(StandInRunner):
         self.sent, self.merged_at = [], []
 
     def infer(self, inputs, apart=False):
-        size, chances = len(inputs["x"]), self.load.fenced if apart else self.load.bare
+        size, chances = len(inputs["x"]), self.load.guarded if apart else self.load.bare
         self.sent.append(size)
         as_sent, merged = list(chances)[self.rng.choice(len(chances), p=np.array([*chances.values()]) / 100)]
         as_sent, merged = (SURE, False) if size == 8 else (as_sent, merged)
@@ -180,7 +180,7 @@ def test_where_no_row_runs_alone_the_cap_is_an_experiment(fault):
 
 
 def test_a_right_answer_alone_makes_the_cap_no_experiment():
-    always_held = ONE_WAITING._replace(bare={(SURE, False): 100}, fenced={(SURE, False): 100})
+    always_held = ONE_WAITING._replace(bare={(SURE, False): 100}, guarded={(SURE, False): 100})
     assert not any(result.provisional for result in results(StandIn(TOY, (Fault(),)), always_held))
 
 
@@ -202,7 +202,7 @@ def test_with_no_row_alone_and_no_reference_nothing_is_claimed():
 @pytest.mark.parametrize("slip", [15, 50, 100])
 def test_a_lone_client_loses_at_most_three_answers_however_often_it_slips_through(slip):
     standin = StandIn(TOY, (Fault(),))
-    load = ONE_WAITING._replace(fenced={(SURE, False): 100 - slip, (POSSIBLY, True): slip})
+    load = ONE_WAITING._replace(guarded={(SURE, False): 100 - slip, (POSSIBLY, True): slip})
     for seed in range(20):
         runner = Busy(standin, load, seed)
         runner.holds_requests = True
@@ -276,7 +276,7 @@ class KeepsUp(StandInRunner):
         super().__init__(standin)
         self.misses, self.seconds, self.error = misses, seconds, error
 
-    def infer_together(self, requests, blockers):
+    def infer_together(self, requests, least_ahead):
         self.tries += 1
         if self.error:
             raise InferenceError(self.error)

@@ -15,7 +15,7 @@ from validator.repository.config.splitting import piece_size
 from validator.state import codec
 from validator.state.history.episode import Event, identified
 from validator.state.history.files import HistoryFiles, histories
-from validator.state.record import Applied, Desired, Key, Measure, Quarantine, State, Status
+from validator.state.record import Applied, Desired, Key, Mitigation, Quarantine, State, Status
 
 KEY = Key("m", "", "127.0.0.1:1")
 WRONG = replace(FAULTY, verdict=Verdict.WRONG, safe_batch_size=None)
@@ -38,8 +38,8 @@ def then(episode, *loads):
 
 
 def held(action, limit=1):
-    measure = Measure(action, limit)
-    return Quarantine(KEY, Desired(measure, "why", 3.5), Applied(measure), Status("served", ensembles=("outer",)))
+    mitigation = Mitigation(action, limit)
+    return Quarantine(KEY, Desired(mitigation, "why", 3.5), Applied(mitigation), Status("served", ensembles=("outer",)))
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_rows_under_an_earlier_split_count_once_the_engine_proves_wrong():
     ("action", "result", "state"),
     [("split", WRONG, "exposed"), ("cap", WRONG, "exposed"), ("fallback", WRONG, "contained")],
 )
-def test_with_no_record_the_measure_must_fit_the_fault(tell, action, result, state):
+def test_with_no_record_the_mitigation_must_fit_the_fault(tell, action, result, state):
     page = tell(None, held(action), replace(result, finished_at=50.0))
     assert pick(page, "state detected_at client_rows partial exact") == (state, 3.0, None, True, False)
 
@@ -170,7 +170,7 @@ def test_a_forced_release_that_no_reading_shows_is_not_called_contained(tell, ac
         "unload": found().logged(Event(4.0, "nothing")),
     }[action]
     assert pick(tell(episode, held(action)), "state exact") == ("contained", True)
-    record = held(action).with_desired(phase="forced").with_applied(measure=None, changed_at=9.0)
+    record = held(action).with_desired(phase="forced").with_applied(mitigation=None, changed_at=9.0)
     page = tell(episode, record.with_status(effect="pending"))
     assert pick(page, "state quarantine exposed_again_at exact") == ("exposed", "released by force", 9.0, False)
     assert "at least 8" in page["text"]
@@ -182,7 +182,7 @@ def test_a_count_that_may_still_grow_says_when_it_was_read(tell):
     assert caveat not in tell(then(found(), load(4.0, limit=1)), held("cap"))["unknown"]
 
 
-def test_the_cost_names_no_measure_that_is_not_in_force(tell):
+def test_the_cost_names_no_mitigation_that_is_not_in_force(tell):
     episode = then(found(), load(4.0, 1, 8, pieces=1))
     assert "for the split at 1" in tell(episode, held("split"))["text"]
     page = tell(replace(episode, ended_at=5.0))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from validator.check.arithmetic.limits import Rounding, reference_limit
-from validator.check.arithmetic.outputs import Grain, Key, Statistic
+from validator.check.arithmetic.outputs import OutputKey, OutputScale, Statistic
 from validator.check.engine import check_engine
 from validator.core.results import ReferenceInfo
 from validator.core.settings import ModelSettings, Settings
@@ -91,7 +91,7 @@ def test_simulated_rounding_covers_each_sound_engine_and_not_the_miscompiled_one
     times = 1 if (twin := f"{network}_bf16") in ROUNDING else 8
     simulated = times * float(ROUNDING.get(twin, ROUNDING[engine])[f"{statistic.value}_simulated"])
     settings = ModelSettings(precision=precision if is_declared else None)
-    limit = reference_limit(Key("y", statistic), Rounding(simulated), Grain(), settings)
+    limit = reference_limit(OutputKey("y", statistic), Rounding(simulated), OutputScale(), settings)
     error = float(ROUNDING[engine][statistic.value])
     if ROUNDING[engine]["alone_is"] == "right":
         assert error < limit.suspect
@@ -103,7 +103,9 @@ def test_simulated_rounding_covers_each_sound_engine_and_not_the_miscompiled_one
 @pytest.mark.parametrize("statistic", [Statistic.WHOLE, Statistic.PART])
 def test_declaring_int8_never_tightens_a_limit(statistic, simulated):
     declared, undeclared = (
-        reference_limit(Key("y", statistic), Rounding(simulated), Grain(), ModelSettings(precision=precision))
+        reference_limit(
+            OutputKey("y", statistic), Rounding(simulated), OutputScale(), ModelSettings(precision=precision)
+        )
         for precision in ("int8", None)
     )
     assert declared.fault >= undeclared.fault

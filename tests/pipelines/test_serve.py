@@ -73,7 +73,7 @@ def test_under_a_cap_of_1_a_pipeline_with_no_reference_is_undecided(repository, 
 def test_a_pipeline_waits_for_the_engines_that_changed_with_it():
     queue = CheckQueue(300, 0.01, 0, random.Random(0))
     queue.follow({"a_pipeline": 1, "engine": 1}, 0, last={"a_pipeline"})
-    assert queue.next_turn(5).name == "engine"
+    assert queue.next_job(5).name == "engine"
 
 
 @pytest.mark.slow

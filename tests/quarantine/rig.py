@@ -22,7 +22,7 @@ from validator.serve.controller import QuarantineController
 from validator.serve.history import History
 from validator.serve.loads import LoadTracker
 from validator.serve.model_check import ModelCheck
-from validator.serve.schedule import Turn
+from validator.serve.schedule import Job
 from validator.state.failures import failures_in
 from validator.state.record import EngineRecord
 from validator.triton.server import TritonServer
@@ -64,7 +64,7 @@ class SteppedSidecar(QuarantineController):
         """A real check of every served version. Returns what is then published of the newest."""
         self._follow_loads()
         histories = defaultdict(History)
-        self.take(Turn(name, routine=False), histories)
+        self.take(Job(name, routine=False), histories)
         self.loads.recount()
         return self.describe(name, [history.checked for history in histories.values()])[-1]
 

@@ -15,7 +15,7 @@ from validator.demo.toy_model import toy_config
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.decide import next_action
-from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.loads import rebuilds_the_model
 from validator.quarantine.rules.mitigations import fingerprint
 from validator.quarantine.rules.observed import ConfigFile, Observed, Served
@@ -103,11 +103,11 @@ class Simulation:
             {v: folder.engines[v] for v in vs} for vs in ([*folder.engines][-1:], served["m"].versions)
         )
         usual = Observed(self.mode, files, served, coming, as_served, replaced=frozenset(["m"] * replaced))
-        return Change(record or self.record, replace(usual, **seen), self.settings)
+        return Diff(record or self.record, replace(usual, **seen), self.settings)
 
-    def want(self, measure):
-        asked = policy.wanting(self.record, KEY, measure, "why", self.now())
-        self.record = policy.about(policy.attempting(asked, measure), self.served["m"].engines.values())
+    def want(self, mitigation):
+        asked = policy.wanting(self.record, KEY, mitigation, "why", self.now())
+        self.record = policy.about(policy.attempting(asked, mitigation), self.served["m"].engines.values())
 
     def reconcile(self, die_after=None):
         """Returns how it ended, or None if it died first."""
@@ -131,9 +131,11 @@ class Simulation:
 
     def _perform(self, step, change):
         match step:
-            case do.Vet():
+            case do.Validate():
                 config = change.file.source.original
-                self.record = self.record.with_applied(vetted=fingerprint(config), original_limit=config.max_batch_size)
+                self.record = self.record.with_applied(
+                    validated=fingerprint(config), original_limit=config.max_batch_size
+                )
             case do.CountRevert():
                 for edit in step.edits:
                     self._keep(edit)

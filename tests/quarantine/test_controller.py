@@ -1,4 +1,4 @@
-"""The life of a quarantine under `serve`: verdicts, deployments, the brake and neighbours."""
+"""The life of a quarantine under `serve`: verdicts, deployments, the rate limit and neighbours."""
 
 import errno
 import json
@@ -255,14 +255,14 @@ def test_what_must_not_act_changes_nothing_and_says_why(repository, triton, watc
         startup_problems(watch(triton, state_dir=repository / ".state").settings)
 
 
-def test_the_brake_holds_across_restarts_and_lets_go_after_an_hour(repository, start_triton, watch, monkeypatch):
+def test_the_rate_limit_holds_across_restarts_and_lets_go_after_an_hour(repository, start_triton, watch, monkeypatch):
     for name in "ab":
         write_model(repository, name, FAULTY)
     triton = start_triton("none")
     for name in "ab":
         (sidecar := watch(triton, max_quarantines_per_hour=1)).observe(name, [result(repository, name)])
     assert on_disk(repository, "a", "b") == [1, 8]
-    assert "brake" in sidecar.statuses()["b"].detail
+    assert "rate limit" in sidecar.statuses()["b"].detail
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
     sidecar.observe("b", [result(repository, "b")])

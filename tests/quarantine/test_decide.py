@@ -9,9 +9,9 @@ from validator.quarantine.rules import policy
 from validator.quarantine.rules.actions import Done
 from validator.quarantine.rules.decide import next_action
 from validator.repository.config import parse_config
-from validator.state.record import Measure
+from validator.state.record import Mitigation
 
-CAP, UNLOAD, FALLBACK = Measure("cap", 1), Measure("unload"), Measure("fallback", onnx_name="model.onnx")
+CAP, UNLOAD, FALLBACK = Mitigation("cap", 1), Mitigation("unload"), Mitigation("fallback", onnx_name="model.onnx")
 
 
 def capped(mode="explicit"):
@@ -26,7 +26,7 @@ def capped(mode="explicit"):
 
 def steps(world):
     ending = world.reconcile()
-    return ", ".join([*world.taken, "on trial" if ending.status.on_trial else ending.status.effect])
+    return ", ".join([*world.taken, "awaiting a check" if ending.status.awaiting_check else ending.status.effect])
 
 
 def revert(world):
@@ -44,16 +44,17 @@ def load_through_api(world):
 @pytest.mark.parametrize(
     ("mode", "before", "expected"),
     [
-        ("explicit", None, "Vet m, Override e, Override m, WriteConfig e, WriteConfig m, Load m, Load e, served"),
-        ("poll", None, "Vet m, WriteConfig e, WriteConfig m, served"),
-        ("none", None, "Vet m, WriteConfig e, WriteConfig m, pending"),
-        ("explicit", stage, "Vet m, Hold m, Override e, Override m, Rearm m, served"),
+        ("explicit", None, "Validate m, Override e, Override m, WriteConfig e, WriteConfig m, Load m, Load e, served"),
+        ("poll", None, "Validate m, WriteConfig e, WriteConfig m, served"),
+        ("none", None, "Validate m, WriteConfig e, WriteConfig m, pending"),
+        ("explicit", stage, "Validate m, Hold m, Override e, Override m, Rearm m, served"),
         ("none", stage, "pending"),
         ("explicit", lambda world: world.put_engine("1", "good-1"), "pending"),
         (
             "explicit",
             load_through_api,
-            "Vet m, CompareEngines m, Hold m, Override e, Override m, WriteConfig e, WriteConfig m, Rearm m, served",
+            "Validate m, CompareEngines m, Hold m, Override e, Override m, "
+            "WriteConfig e, WriteConfig m, Rearm m, served",
         ),
     ],
 )
@@ -73,12 +74,12 @@ def test_a_cap(mode, before, expected):
         ([lambda world: world.write("m", b"")], "Settle m, pending"),
         (
             [lambda world: world.write("m", toy_config(16).encode())],
-            "Settle m, Vet m, CountRevert m, WriteConfig m, served",
+            "Settle m, Validate m, CountRevert m, WriteConfig m, served",
         ),
         ([revert, lambda world: world.load("m")], "Settle m, CountRevert m, Override m, WriteConfig m, Load m, served"),
-        ([revert, lambda world: world.put_engine("1", "good-1")], "Settle m, on trial"),
+        ([revert, lambda world: world.put_engine("1", "good-1")], "Settle m, awaiting a check"),
         ([revert, stage], "Settle m, served"),
-        ([revert, stage, lambda world: world.load("m")], "Settle m, on trial"),
+        ([revert, stage, lambda world: world.load("m")], "Settle m, awaiting a check"),
         (
             [lambda world: world.write("e", ensemble_config("m").encode()), lambda world: world.load("e")],
             "Settle m, CountRevert m, Override e, WriteConfig e, Load e, served",
@@ -97,21 +98,21 @@ def test_under_a_cap(events, expected):
 
 
 @pytest.mark.parametrize(
-    ("mode", "measure", "applied", "expected"),
+    ("mode", "mitigation", "applied", "expected"),
     [
         ("explicit", CAP, {"private_copy": "left"}, "RemovePrivateCopy"),
-        ("none", CAP, {"parked": {"/models/m": "/state/m"}}, "RestoreFolders"),
+        ("none", CAP, {"moved_out": {"/models/m": "/state/m"}}, "RestoreFolders"),
         ("explicit", FALLBACK, {}, "CopyOnnx"),
         ("explicit", UNLOAD, {}, "Unload"),
         ("poll", UNLOAD, {}, "MoveFolders"),
     ],
 )
-def test_the_first_step_once_vetted(mode, measure, applied, expected):
+def test_the_first_step_once_validated(mode, mitigation, applied, expected):
     world = Simulation(mode)
-    world.want(measure)
-    vet = next_action(world.change(world.record.with_applied(vetted="")), [], world.now())
+    world.want(mitigation)
+    vet = next_action(world.change(world.record.with_applied(validated="")), [], world.now())
     change = world.change(world.record.with_applied(**applied))
-    assert type(next_action(change, [vet] * (type(vet).__name__ == "Vet"), world.now())).__name__ == expected
+    assert type(next_action(change, [vet] * (type(vet).__name__ == "Validate"), world.now())).__name__ == expected
 
 
 @pytest.mark.parametrize(

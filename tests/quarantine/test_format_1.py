@@ -136,7 +136,7 @@ def test_a_trial_was_stored_as_its_sentence():
     sentence = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
     document["quarantines"][0]["detail"] = sentence
     state = codec.decode(json.dumps(document).encode())
-    assert [record.status.on_trial for record in state.quarantines] == [True, False, False]
+    assert [record.status.awaiting_check for record in state.quarantines] == [True, False, False]
     assert status_of(state.quarantines[0]).detail == sentence
 
 

@@ -18,7 +18,7 @@ from validator.repository.config.limits import with_limit
 from validator.repository.config.marks import uncommented, unmarked
 from validator.state import evidence
 from validator.state.patch import without_edit_line
-from validator.state.record import EngineRecord, Measure
+from validator.state.record import EngineRecord, Mitigation
 
 CRASH_POINTS = st.none() | st.none() | st.integers(0, 6)
 
@@ -78,19 +78,19 @@ class Life(RuleBasedStateMachine):
         self.findings = [evidence.retired(each) for each in self.findings if each != known] + [finding] * bool(finding)
         self.checked, standing = [fresh], [evidence.standing(finding, fresh)]
         decision = policy.desired(world.record, standing, ModelSettings(), faults=())
-        if isinstance(decision, Measure) and not dry_run:
+        if isinstance(decision, Mitigation) and not dry_run:
             world.record = policy.attempting(policy.wanting_for(world.record, KEY, decision, standing, 0), decision)
         elif decision in ("release", "drop"):
             assert engine not in self.known_faulty
             world.record = policy.released(world.record) if decision == "release" else None
         elif world.record and world.record.held:
-            world.record = policy.blaming(world.record, standing, trial_over=True)
+            world.record = policy.blaming(world.record, standing, is_final=True)
         if world.record and not dry_run:
             self.reconcile(die_after)
 
     @rule(die_after=CRASH_POINTS)
     def cap_by_hand(self, die_after):
-        self.world.want(Measure("cap", 1))
+        self.world.want(Mitigation("cap", 1))
         self.world.record = self.world.record.with_desired(by_hand=True)
         self.reconcile(die_after)
 
@@ -110,8 +110,8 @@ class Life(RuleBasedStateMachine):
         if world.mode == "explicit":
             assert before.items() <= self.served_apart_from_limits().items()
         record = world.record
-        if ending and record and record.measure and record.status.effect == "served":
-            assert world.limit("m") <= record.measure.limit
+        if ending and record and record.mitigation and record.status.effect == "served":
+            assert world.limit("m") <= record.mitigation.limit
         if ending and not (record and record.held):
             assert {name: folder.config for name, folder in world.disk.items()} == self.authored or ending.status.detail
 

@@ -13,9 +13,9 @@ from validator.demo.standin import StandIn
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.published import published
 from validator.quarantine.rules.release import require_proof
-from validator.state.record import Applied, Desired, Key, Measure, Quarantine, Status
+from validator.state.record import Applied, Desired, Key, Mitigation, Quarantine, Status
 
-CAP, KEY = Measure("cap", 1), Key("m", "/models", "")
+CAP, KEY = Mitigation("cap", 1), Key("m", "/models", "")
 OLD = replace(result(None), engine_sha256="old")
 CAPPED = Quarantine(KEY, Desired(CAP, "why", 0, engines=("old",)), Applied(CAP, original_limit=8), Status("served"))
 BY_HAND = CAPPED.with_desired(by_hand=True)
@@ -29,10 +29,10 @@ def healthy(version="1", sha256="new", limit=1):
 
 def test_the_lowest_safe_size_and_the_strongest_action_win():
     versions = [result(None, safe=4), result(None, safe=2, version="2"), result(None, verdict=Verdict.WRONG)]
-    assert policy.measure_for(versions, ModelSettings()) == Measure("cap", 2)
-    assert policy.measure_for(versions, ModelSettings(on_wrong="unload")) == Measure("unload")
-    assert not policy.goes_further(Measure("cap", 4), Measure("cap", 2))
-    assert not policy.goes_further(CAP, Measure("fallback"))
+    assert policy.mitigation_for(versions, ModelSettings()) == Mitigation("cap", 2)
+    assert policy.mitigation_for(versions, ModelSettings(on_wrong="unload")) == Mitigation("unload")
+    assert not policy.goes_further(Mitigation("cap", 4), Mitigation("cap", 2))
+    assert not policy.goes_further(CAP, Mitigation("fallback"))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_lowest_safe_size_and_the_strongest_action_win():
         (BY_HAND, [healthy(sha256="old", limit=8)], "keep"),
         (BY_HAND, [healthy(limit=8)], "release"),
         (FORCED, [OLD], "keep"),
-        (FORCED, [OLD, replace(result(None, safe=4, version="2"), engine_sha256="new")], Measure("cap", 4)),
+        (FORCED, [OLD, replace(result(None, safe=4, version="2"), engine_sha256="new")], Mitigation("cap", 4)),
         (FORCED, [healthy(limit=8)], "drop"),
         (UNHASHED, [result(None)], "keep"),
         (UNHASHED, [result(None), result(None, version="2")], CAP),

@@ -262,11 +262,11 @@ def test_under_polling_a_new_engine_ends_it(repository, start, watch, version):
 
 
 @slow
-def test_the_brake_holds_a_split_back(repository, start, watch):
+def test_the_rate_limit_holds_a_split_back(repository, start, watch):
     sidecar = watch(start(), max_quarantines_per_hour=0, **SPLITTING)
     before = tree(repository)
     sidecar.check()
-    assert "split refused: the brake is on" in sidecar.statuses()["m"].detail
+    assert "split refused: the rate limit is on" in sidecar.statuses()["m"].detail
     assert tree(repository) == before
 
 

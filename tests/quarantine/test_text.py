@@ -7,25 +7,25 @@ import pytest
 from tests.modelconfig.spellings import random_config, spell
 from tests.quarantine.rig import EVERY_TRAP
 from validator.demo.toy_model import toy_config
-from validator.quarantine.rules.mitigations import with_measure
+from validator.quarantine.rules.mitigations import with_mitigation
 from validator.quarantine.rules.text import parse_plain, with_our_edit, without_our_edit
 from validator.repository.config import parse_config
 from validator.repository.config.syntax import comments_in
-from validator.state.record import Edit, Measure, as_text
+from validator.state.record import Edit, Mitigation, as_text
 
 ORIGINAL = toy_config(extra=EVERY_TRAP).encode()
 COMMENT = b"# triton-validator: why\n"
 PARAMETER = b'parameters { key: "triton_validator_edit" value { string_value: "1" } }\n'
-CAP = Measure("cap", 1)
+CAP = Mitigation("cap", 1)
 
 
-def edited(original, measure=CAP, comment="why"):
-    written = with_our_edit(original, with_measure(parse_config(original), measure), comment)
+def edited(original, mitigation=CAP, comment="why"):
+    written = with_our_edit(original, with_mitigation(parse_config(original), mitigation), comment)
     return written, Edit("config.pbtxt", "", as_text(original), as_text(written))
 
 
 def test_a_cap_changes_only_what_must_change():
-    assert edited(ORIGINAL, Measure("cap", 4))[0] == PARAMETER + (
+    assert edited(ORIGINAL, Mitigation("cap", 4))[0] == PARAMETER + (
         ORIGINAL.replace(b"max_batch_size: 8", COMMENT + b"max_batch_size: 4")
         .replace(b"[4, 8]", b"[4]")
         .replace(b"enable: true", b"enable: false")
@@ -47,12 +47,12 @@ def test_any_spelling_is_edited_and_restored(seed):
         config = random_config(rng)
         original = spell(rng, config)
         assert parse_config(original) == config
-        for measure in (
-            Measure("cap", rng.randint(1, config.max_batch_size - 1)),
-            Measure("fallback", 0, (), "a.onnx"),
+        for mitigation in (
+            Mitigation("cap", rng.randint(1, config.max_batch_size - 1)),
+            Mitigation("fallback", 0, (), "a.onnx"),
         ):
-            written, edit = edited(original, measure)
-            assert parse_plain(written) == with_measure(config, measure)
+            written, edit = edited(original, mitigation)
+            assert parse_plain(written) == with_mitigation(config, mitigation)
             assert [text for text in comments_in(written) if b"triton-validator" not in text] == comments_in(original)
             assert (b"\r\n" in original.partition(b"\n")[0] + b"\n") <= (written.count(b"\n") == written.count(b"\r\n"))
             assert without_our_edit(written, edit) == original
@@ -76,7 +76,7 @@ def test_any_spelling_is_edited_and_restored(seed):
     ],
 )
 def test_release_keeps_an_edit_made_meanwhile(old, new):
-    written, edit = edited(ORIGINAL, Measure("cap", 4))
+    written, edit = edited(ORIGINAL, Mitigation("cap", 4))
     undone = without_our_edit(written.replace(old, new), edit)
     assert parse_config(undone) == parse_config(ORIGINAL.replace(old, new))
     assert new in undone

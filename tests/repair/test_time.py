@@ -13,7 +13,7 @@ from validator.repair.compiler import Compiler
 from validator.repair.files import read_graph
 from validator.repair.problem import Request, pose
 from validator.repair.repair import repair
-from validator.repair.trial import Finding, build_and_judge, rows_per_second
+from validator.repair.trial import TrialResult, build_and_judge, rows_per_second
 from validator.repository.onnx_file import graph_signature
 
 STEP = 10
@@ -44,7 +44,7 @@ def run(tmp_path, monkeypatch):
             trial.plan.touch()
             signature = graph_signature(read_graph(trial.onnx_path).graph)
             right = is_right(trial, {spec.name for spec in signature.outputs})
-            return Finding(ModelResult("net", "1", Verdict.HEALTHY if right else Verdict.WRONG, ""), signature, 0)
+            return TrialResult(ModelResult("net", "1", Verdict.HEALTHY if right else Verdict.WRONG, ""), signature, 0)
 
         monkeypatch.setattr(variants, "call_isolated", call)
         (tmp_path / "net.onnx").write_bytes(network())

@@ -137,7 +137,7 @@ def test_clients_that_starve_the_last_level_hide_no_fault(triton):
 
 
 @pytest.mark.slow
-def test_fences_obey_the_memory_limit(triton):
+def test_guards_obey_the_memory_limit(triton):
     def full_batches():
         with connect(triton) as server:
             return server.statistics("right")[0].executions_by_size.get(8, 0)

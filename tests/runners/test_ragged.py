@@ -91,7 +91,7 @@ def is_right(outputs, inputs):
 def test_requests_of_any_lengths_merge(server, model, lengths, right):
     runner, requests = runner_for(server, model), list(map(request, (1, 2, 3), lengths))
     assert all(is_right(runner.infer(each).outputs, each) for each in requests)
-    replies = (runner.infer_together(requests, blockers=4) for _ in range(20))
+    replies = (runner.infer_together(requests, least_ahead=4) for _ in range(20))
     merged = next(reply for reply in replies if reply.as_sent is AsSent.MERGED)
     assert (all(map(is_right, merged.parts, requests)), merged.clients) == (right, 0)
 

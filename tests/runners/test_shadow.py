@@ -47,7 +47,7 @@ def triton(tmp_path_factory):
 @pytest.fixture
 def shadow(triton):
     with connect(triton) as server:
-        yield lambda name: ShadowReference(server, served_model(server, name, "1"), fence_bytes=2**24)
+        yield lambda name: ShadowReference(server, served_model(server, name, "1"), guard_bytes=2**24)
 
 
 @pytest.mark.parametrize(("load", "verdicts"), [(STEADY, {"healthy"}), (SATURATED, {"healthy", "inconclusive"})])
@@ -69,7 +69,7 @@ def test_no_answer_is_spoilt(triton, shadow, model):
             except InferenceError as error:
                 assert "too busy" in str(error)
     assert not any(spoilt)
-    assert spoilt or model == "around_old", "an ensemble has no fences, but an engine must get through"
+    assert spoilt or model == "around_old", "an ensemble has no guards, but an engine must get through"
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,6 @@ def test_doubtful_answers_never_count_and_clients_are_spared_after_a_failure(sha
     assert asked == [{"x": 1}] * 12 + [{"x": 2}]
 
 
-def test_where_a_fence_can_overtake_it_takes_two_answers_that_agree(shadow):
+def test_where_a_guard_can_overtake_it_takes_two_answers_that_agree(shadow):
     replies = (Reply({"y": np.array([value])}, clients=1) for value in (9.0, 1.0, 1.001))
     assert shadow("cached").retry_until_as_sent(lambda _: next(replies), {}).outputs["y"] == 1.001

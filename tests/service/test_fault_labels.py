@@ -9,7 +9,7 @@ from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
 from validator.repository.config import parse_config
 from validator.serve.http.faults import FaultLabeller
-from validator.serve.loads import Engine
+from validator.serve.loads import LoadedModel
 from validator.serve.snapshot import ModelView, Snapshot
 from validator.triton.served import ServedModel
 
@@ -20,8 +20,8 @@ FAULT = ModelResult("m", "1", Verdict.BATCH_DIVERGENT, "", batch_limit=0.01, ref
 def error_of():
     labeller = FaultLabeller(Settings())
 
-    def error(load=1, **measures):
-        view = ModelView(replace(FAULT, **measures), Engine(ServedModel("m", "1", parse_config(b"")), load, {}))
+    def error(load=1, **mitigations):
+        view = ModelView(replace(FAULT, **mitigations), LoadedModel(ServedModel("m", "1", parse_config(b"")), load, {}))
         (labels,) = labeller(Snapshot(views=(view,)))
         return labels.error
 

@@ -6,7 +6,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from validator.core.results import Measurement, ModelResult, Verdict
 from validator.inputs.batches import row_budget, unswept_sizes
 from validator.serve.history import History
-from validator.serve.loads import Engine
+from validator.serve.loads import LoadedModel
 from validator.triton.served import ServedModel
 
 _clock = itertools.count(1)
@@ -14,7 +14,7 @@ _clock = itertools.count(1)
 
 def record(history, verdict, load=0, limit=64, rotated=False, **fields):
     fields = {"engine_sha256": "aa", "max_batch_size": limit, "started_at": next(_clock), **fields}
-    engine = Engine(ServedModel("m", "1", ModelConfig(max_batch_size=limit)), load, {})
+    engine = LoadedModel(ServedModel("m", "1", ModelConfig(max_batch_size=limit)), load, {})
     history.record(ModelResult("m", "1", Verdict(verdict), "", **fields), engine, rotated)
 
 

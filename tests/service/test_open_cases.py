@@ -14,7 +14,7 @@ from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
 from validator.serve import model_check
 from validator.serve.history import History
-from validator.serve.schedule import Turn
+from validator.serve.schedule import Job
 
 PLANE = compile_graph("g (float[n, height, width] x) => (float[n, height, width] y) { y = Tanh(x) }")
 
@@ -32,7 +32,7 @@ def checks(repository, start_triton, monkeypatch):
 
         def check():
             sidecar.look()
-            check.can_wait.append(sidecar.take(Turn("m", routine=True), histories))
+            check.can_wait.append(sidecar.take(Job("m", routine=True), histories))
             return sidecar.describe("m", [histories["m", "1"].checked])[0]
 
         check.can_wait = []

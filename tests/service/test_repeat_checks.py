@@ -13,7 +13,7 @@ from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.runners import onnx
 from validator.serve.history import History
-from validator.serve.schedule import Turn
+from validator.serve.schedule import Job
 
 CACHED = toy_config(extra="response_cache { enable: true }")
 ROOM_FOR_ONE = 5000
@@ -35,7 +35,7 @@ class Checks:
         sidecar = self.sidecar
         self.children.clear()
         sidecar.look()
-        sidecar.take(Turn(name, routine=True), self.histories)
+        sidecar.take(Job(name, routine=True), self.histories)
         result = self.histories[name, "1"].checked
         assert (result.verdict, result.reference.provider[-8:]) == ("healthy", "Provider"), result.reason
         assert all(child.poll() is not None for child in self.children)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from validator.serve.schedule import CheckQueue, Turn
+from validator.serve.schedule import CheckQueue, Job
 
 
 def agenda_of(names, interval=300, budget=0.01, seed=0):
@@ -16,7 +16,7 @@ def simulate(queue, costs, seconds, decided=True):
     """On a simulated clock. Returns the time and turn of every check."""
     now, turns = 0.0, []
     while now < seconds:
-        if turn := queue.next_turn(now):
+        if turn := queue.next_job(now):
             turns.append((now, turn))
             now += costs[turn.name]
             queue.charge(turn, costs[turn.name], now)
@@ -51,17 +51,17 @@ def test_cheap_checks_keep_the_interval_with_jitter_that_differs_between_replica
 def test_a_changed_model_goes_ahead_of_200_that_wait_for_their_first_check():
     names = [f"m{number:03}" for number in range(200)]
     queue = agenda_of(names)
-    assert queue.next_turn(2) == Turn("m000", routine=False)
+    assert queue.next_job(2) == Job("m000", routine=False)
     queue.follow(dict.fromkeys(names, 1) | {"m150": 2}, 5)
-    assert queue.next_turn(6) == Turn("m150", routine=False)
+    assert queue.next_job(6) == Job("m150", routine=False)
 
 
 def test_a_change_does_not_wait_for_the_budget():
     queue = agenda_of(["m"], interval=1)
-    queue.finish(queue.next_turn(1), 100, True, 2)
-    assert queue.next_turn(10) is None
+    queue.finish(queue.next_job(1), 100, True, 2)
+    assert queue.next_job(10) is None
     queue.follow({"m": 2}, 10)
-    assert queue.next_turn(11) == Turn("m", routine=False)
+    assert queue.next_job(11) == Job("m", routine=False)
 
 
 def test_an_undecided_check_is_retried_soon_three_times_and_then_within_the_budget():
@@ -73,21 +73,21 @@ def test_an_undecided_check_is_retried_soon_three_times_and_then_within_the_budg
 
 def test_a_model_whose_checks_are_cut_short_does_not_hold_up_the_others():
     queue = agenda_of(["crashes", "other"])
-    queue.postpone(queue.next_turn(2).name, 2)
+    queue.postpone(queue.next_job(2).name, 2)
     queue.follow({"crashes": 2, "other": 2}, 10)
-    assert queue.next_turn(20).name == "other"
+    assert queue.next_job(20).name == "other"
 
 
 def test_a_change_during_a_check_gets_a_check_of_its_own():
     queue = agenda_of(["m"])
-    turn = queue.next_turn(2)
+    turn = queue.next_job(2)
     queue.hurry("m", 3)
     queue.finish(turn, 1, True, 4)
-    assert queue.next_turn(4) == Turn("m", routine=False)
+    assert queue.next_job(4) == Job("m", routine=False)
 
 
 def test_a_removed_model_gets_no_turn():
     queue = agenda_of(["m"])
     queue.follow({}, 1)
-    queue.finish(Turn("m", routine=False), 1, True, 2)
-    assert queue.next_turn(1000) is None
+    queue.finish(Job("m", routine=False), 1, True, 2)
+    assert queue.next_job(1000) is None

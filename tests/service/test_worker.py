@@ -68,7 +68,7 @@ def test_a_bug_in_one_models_check_costs_only_that_model(triton, monkeypatch, ca
     with running(Settings(triton=triton.address, **EAGER)) as worker:
         wait_until(lambda: verdicts(worker) == {"a": "inconclusive", "b": "healthy"})
         assert "a bug in triton-validator (ZeroDivisionError" in worker.snapshot.views[0].result.reason
-        wait_until(lambda: worker.snapshot.views[0].tally.errors > 2)
+        wait_until(lambda: worker.snapshot.views[0].totals.errors > 2)
         assert sum(bool(record.exc_info) for record in caplog.records) == 1
         monkeypatch.undo()
         wait_until(lambda: verdicts(worker) == {"a": "healthy", "b": "healthy"})
@@ -78,7 +78,7 @@ def test_a_bug_in_one_models_check_costs_only_that_model(triton, monkeypatch, ca
 def test_a_bug_in_quarantine_stops_no_check_and_is_logged_once(method, triton, monkeypatch, caplog):
     monkeypatch.setattr(QuarantineController, method, lambda *_: 1 / 0)
     with running(Settings(triton=triton.address, model=["a"], **EAGER)) as worker:
-        wait_until(lambda: verdicts(worker) == {"a": "healthy"} and worker.snapshot.views[0].tally.checks > 2)
+        wait_until(lambda: verdicts(worker) == {"a": "healthy"} and worker.snapshot.views[0].totals.checks > 2)
     assert caplog.text.count("a bug in triton-validator") == 1
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from validator.check.arithmetic.grades import level, weigh
+from validator.check.arithmetic.grades import assess, level
 from validator.check.arithmetic.limits import Limits
 from validator.check.arithmetic.outputs import Statistic
 from validator.check.arithmetic.terms import choose_terms
@@ -111,16 +111,16 @@ def _worst_against(comparison: Comparison) -> float | None:
     rows = rows_of(
         [*comparison.of_kind(Kind.ALONE), *(each for each in comparison.of_kind(Kind.BATCH) if each.is_sure)]
     )
-    levels = (level(rows, key) for key in comparison.grains if key.statistic is not Statistic.PART)
+    levels = (level(rows, key) for key in comparison.scales if key.statistic is not Statistic.PART)
     return max((each for each in levels if each is not None), default=None)
 
 
 def _evidence(run: Run, results: Results) -> Evidence | None:
     name, worst = max(results.items(), key=lambda each: each[1].rank)
-    if not (worst.is_troubled and worst.reading):
+    if not (worst.is_troubled and worst.assessment):
         return None
     is_alone = name == "accuracy" or (name == "finite" and not worst.safe_size)
-    return run.exhibits.showing(worst.reading, is_alone and not worst.provisional)
+    return run.exhibits.showing(worst.assessment, is_alone and not worst.provisional)
 
 
 def _gaps(run: Run) -> Iterator[Gap]:
@@ -146,7 +146,7 @@ def _measurements(run: Run, label: str) -> Iterator[Measurement]:
     batches = [each for each in run.table.of_kind(Kind.BATCH) if each.as_sent.value]
     for answers, limits in ((alone, against_reference), (batches, against_alone)):
         for answer in (each for each in answers if each.is_sure or not each.is_wrong(limits)):
-            if reading := weigh(answer.rows, limits, run.table.available):
+            if assessment := assess(answer.rows, limits, run.table.available):
                 kind = "alone" if answers is alone else "twin" if len(set(answer.probe.samples)) == 1 else "mixed"
-                errors = tuple(row.difference.errors.get(reading.key, 0.0) for row in answer.rows)
-                yield Measurement(answer.size, kind, label, reading.key.output, errors, reading.limit.fault)
+                errors = tuple(row.difference.errors.get(assessment.key, 0.0) for row in answer.rows)
+                yield Measurement(answer.size, kind, label, assessment.key.output, errors, assessment.limit.fault)

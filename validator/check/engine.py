@@ -11,7 +11,7 @@ from dataclasses import replace
 from validator.check.case import check_case
 from validator.check.checks import agreement
 from validator.check.checks.base import TOO_BUSY, not_run
-from validator.check.opening import Case, Opener
+from validator.check.opening import Case, PoolStarter
 from validator.check.options import USUAL, CheckOptions, new_seed
 from validator.check.plan import Plan
 from validator.check.pool import CaseReference
@@ -77,7 +77,7 @@ class _Check:
     ) -> None:
         self._prober, self._options, self._layout, self._settings = prober, prober.options, layout, settings
         self._reference = CaseReference(reference, layout)
-        self._opener = Opener(prober, layout, self._reference, settings, seed)
+        self._starter = PoolStarter(prober, layout, self._reference, settings, seed)
         self._found = Findings(layout)
         self._refusals: list[InferenceError | SampleError] = []
         self._lacking_reference: list[Gap] = []
@@ -85,12 +85,12 @@ class _Check:
         self._unlikely_since, self._new_cases = math.inf, 0
 
     def run(self, warmup: Sequence[Warmup], all_sizes: bool) -> Findings:
-        found, opener = self._found, self._opener
-        plan = Plan(opener, [request.shapes for request in warmup], self._may_try)
+        found, starter = self._found, self._starter
+        plan = Plan(starter, [request.shapes for request in warmup], self._may_try)
         predictions = Predictions(self._settings.min_agreement, sources=sorted(each.source for each in plan.samples))
         predictions.expected = {each.source for each in plan.samples if each.expected or self._reference.adapter}
         predictions.terms = None if self._options.counts_predictions else ()
-        for case in filter(opener.is_new, plan.cases()):
+        for case in filter(starter.is_new, plan.cases()):
             if self._prober.is_in_a_hurry and any(each.cap == each.setup.base for each in found.cases):
                 found.gaps.append(Gap("other inputs", "the cap could not wait", GapKind.OPEN))
                 break
@@ -103,8 +103,8 @@ class _Check:
             found.agreement = agreement.check(predictions, others)
             found.disagreement = agreement.evidence(predictions, found.agreement)
         found.gaps += plan.gaps
-        found.avoids_negatives = opener.negatives_gave_nan
-        if opener.padding_gave_nan:
+        found.avoids_negatives = starter.negatives_gave_nan
+        if starter.padding_gave_nan:
             found.gaps.append(Gap("padded inputs", "the reference gave NaN for them"))
         if self._layout.hides_batches:
             found.gaps.append(Gap("batches above 1", "not every output has a batch axis", GapKind.BATCHES))
@@ -130,9 +130,9 @@ class _Check:
         reference.refusal = ""
         like = next((each.rules for each in found.cases if each.setup.is_real == bool(case.choice.samples)), None)
         try:
-            if not (opened := self._opener.open(case)):
+            if not (opened := self._starter.open(case)):
                 return
-            label = self._opener.label(case)
+            label = self._starter.label(case)
             found.add(check_case(case, label, opened, like, predictions, all_sizes))
         except (InferenceError, SampleError) as error:
             self._give_up(case, error)
@@ -146,7 +146,7 @@ class _Check:
 
     def _give_up(self, case: Case, error: InferenceError | SampleError) -> None:
         """A guess may simply not suit the model, but it is never dropped without a word."""
-        found, label, why = self._found, self._opener.label(case), str(error)
+        found, label, why = self._found, self._starter.label(case), str(error)
         self._refusals.append(error)
         is_users, has_crashed = case.choice.from_user and not case.is_mixed, not case.is_unlikely and is_crash(why)
         if isinstance(error, Unsafe):
@@ -160,7 +160,7 @@ class _Check:
             found.gaps.append(
                 Gap(label or "generated inputs", "the model refused that; `shapes` or `samples` can give others")
             )
-        elif label and self._opener.generated:
+        elif label and self._starter.generated:
             found.gaps.append(Gap(label, why))
 
     def _note_reference(self, plan: Plan) -> None:

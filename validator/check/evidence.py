@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from validator.check.arithmetic.grades import Reading
+from validator.check.arithmetic.grades import Assessment
 from validator.check.pool import HELD_BYTES, Entry, Pool
 from validator.check.table import Answer
 from validator.core.results import Evidence
@@ -24,14 +24,14 @@ class Exhibits:
         while len(self._by_size) > 1 and sum(self._by_size) * self._pool.row_bytes > HELD_BYTES:
             del self._by_size[max(self._by_size)]
 
-    def showing(self, reading: Reading, is_alone: bool) -> Evidence | None:
-        key, layout = reading.key, self._pool.layout
+    def showing(self, assessment: Assessment, is_alone: bool) -> Evidence | None:
+        key, layout = assessment.key, self._pool.layout
         if is_alone:
-            entry = self._pool.entries[reading.row.sample]
+            entry = self._pool.entries[assessment.row.sample]
             return evidence_alone(layout, entry, key.output) if entry.alone else None
-        if reading.row.size not in self._by_size:
+        if assessment.row.size not in self._by_size:
             return None
-        _, answer, entries, rows = self._by_size[reading.row.size]
+        _, answer, entries, rows = self._by_size[assessment.row.size]
         worst = max(answer.rows, key=lambda row: row.difference.errors.get(key, 0))
         return _evidence(layout, entries, rows, key.output, worst.position)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from validator.check.arithmetic.grades import Row
 from validator.check.arithmetic.limits import Limits, is_same_answer
-from validator.check.arithmetic.outputs import Difference, Key, Labels, Rule, Values, compare
+from validator.check.arithmetic.outputs import Difference, Labels, OutputKey, Rule, Values, compare
 from validator.check.pool import HELD_BYTES, Pool
 from validator.core.tensors import Tensors, is_float
 
@@ -29,7 +29,7 @@ class Measure:
         """Against itself, which can only show NaN."""
         entry, base = self._pool.entries[sample], self._pool.layout.smallest
         self._itself[sample] = compare(self.rules, entry.outputs, entry.outputs)
-        return [Row(sample, request, base, 0, self._itself[sample], _digests(entry.outputs))] * entry.is_yardstick
+        return [Row(sample, request, base, 0, self._itself[sample], _digests(entry.outputs))] * entry.is_comparable
 
     def against_alone(self, samples: Sequence[int], rows: Sequence[Tensors], request: int, limits: Limits) -> list[Row]:
         entries = self._pool.entries
@@ -37,7 +37,7 @@ class Measure:
             return self._as_one_list(self.rules, samples, rows[0], [entries[each].outputs for each in samples], request)
 
         def measure(sample: int, position: int, outputs: Tensors) -> Row | None:
-            if not entries[sample].is_yardstick:
+            if not entries[sample].is_comparable:
                 return None
             row = Row(sample, request, len(samples), position, self._moved(sample, outputs, len(samples)))
             is_off = any(error > limits[key].suspect for key, error in row.difference.errors.items())
@@ -68,13 +68,13 @@ class Measure:
         alone, itself = self._pool.entries[sample].outputs, self._itself[sample]
         if math.inf not in itself.errors.values():
             return itself if _identical(outputs, alone) else compare(self.rules, outputs, alone)
-        # NaN is no yardstick. All that a repeat can show is whether it comes again.
+        # Nothing can be compared with NaN. All that a repeat can show is whether it comes again.
         return compare(self.rules, outputs, outputs) if size == self._pool.layout.smallest else Difference({})
 
     def _with_variant(self, row: Row, outputs: Tensors) -> Row:
         """Whether the sample has had this answer before."""
         kept, errors = self._variants[row.sample], row.difference.errors
-        row, novelty = replace(row, digests=_digests(outputs)), dict[Key, float](errors)
+        row, novelty = replace(row, digests=_digests(outputs)), dict[OutputKey, float](errors)
         for variant, earlier in enumerate(kept, 1):
             apart = compare(self.rules, outputs, earlier).errors
             if all(is_same_answer(key, apart[key], error) for key, error in errors.items()):

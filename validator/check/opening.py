@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from validator.check.arithmetic.grades import WITNESSES
+from validator.check.arithmetic.grades import LEAST_FAILING
 from validator.check.arithmetic.limits import is_obvious
-from validator.check.arithmetic.outputs import compare, grains_of
+from validator.check.arithmetic.outputs import compare, scales_of
 from validator.check.arithmetic.recognise import choose_rules, has_nan
 from validator.check.pool import HELD_BYTES, CaseReference, Pool
 from validator.check.prober import Prober
@@ -57,7 +57,7 @@ class Opened:
     """Some inputs with negative values gave NaN and some did not, and no reference says that they should."""
 
 
-class Opener:
+class PoolStarter:
     def __init__(
         self, prober: Prober, layout: Layout, reference: CaseReference, settings: ModelSettings, seed: int
     ) -> None:
@@ -149,7 +149,7 @@ class Opener:
 
     def _fill(self, pool: Pool, case: Case) -> bool:
         """Returns whether a few samples were enough."""
-        pool.grow_to(WITNESSES)
+        pool.grow_to(LEAST_FAILING)
         if not pool.entries and pool.not_finite:
             return False
         if not pool.entries:
@@ -234,20 +234,22 @@ def _finds_uneven_outputs(pool: Pool, case: Case) -> bool:
 
 def _is_obviously_wrong(pool: Pool) -> bool:
     """In a full batch, which no client can join, every sample has an error that no rounding explains."""
-    if len(pool.entries) < WITNESSES or pool.largest_request == pool.layout.smallest:
+    if len(pool.entries) < LEAST_FAILING or pool.largest_request == pool.layout.smallest:
         return False
-    entries, spoiled = [pool.entries[row % WITNESSES] for row in range(pool.largest)], set()
+    entries, spoiled = [pool.entries[row % LEAST_FAILING] for row in range(pool.largest)], set()
     try:
         response = pool.prober.send(pool.layout, [entry.sample.inputs for entry in entries])
     except InferenceError:
         return False
-    expected = [entry.outputs if entry.is_yardstick else {**entry.outputs, **entry.reference} for entry in pool.entries]
+    expected = [
+        entry.outputs if entry.is_comparable else {**entry.outputs, **entry.reference} for entry in pool.entries
+    ]
     rules = choose_rules(expected, [{}] * len(expected), pool.settings)
-    for row, outputs in enumerate(response.rows[: 2 * WITNESSES]):
-        errors = compare(rules, outputs, expected[row % WITNESSES]).errors
-        if any(is_obvious(key, errors[key], grain, pool.settings) for key, grain in grains_of(rules).items()):
-            spoiled.add(row % WITNESSES)
+    for row, outputs in enumerate(response.rows[: 2 * LEAST_FAILING]):
+        errors = compare(rules, outputs, expected[row % LEAST_FAILING]).errors
+        if any(is_obvious(key, errors[key], scale, pool.settings) for key, scale in scales_of(rules).items()):
+            spoiled.add(row % LEAST_FAILING)
     if spoiled:
         pool.prober.blame(response)
         pool.prober.has_seen_wrong_batch = True
-    return len(spoiled) == min(WITNESSES, pool.largest)
+    return len(spoiled) == min(LEAST_FAILING, pool.largest)

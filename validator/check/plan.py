@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from validator.check.opening import Case, Opener
+from validator.check.opening import Case, PoolStarter
 from validator.core.errors import InferenceError, SampleError, Unsafe
 from validator.core.results import Gap
 from validator.core.tensors import VARIABLE, Sample, Shape
@@ -26,16 +26,18 @@ _UNEQUAL_LENGTHS = (37, 16, 64, 24)
 
 
 class Plan:
-    def __init__(self, opener: Opener, warmup: Sequence[Mapping[str, Shape]], may_try: Callable[[str], bool]) -> None:
+    def __init__(
+        self, starter: PoolStarter, warmup: Sequence[Mapping[str, Shape]], may_try: Callable[[str], bool]
+    ) -> None:
         """`may_try` says whether there is time for an unlikely case."""
-        self._opener, self._warmup, self._may_try = opener, warmup, may_try
-        self._layout, self._settings, self._inputs = opener.layout, opener.settings, opener.layout.inputs
+        self._starter, self._warmup, self._may_try = starter, warmup, may_try
+        self._layout, self._settings, self._inputs = starter.layout, starter.settings, starter.layout.inputs
         self.gaps: list[Gap] = []
         self.samples = self._read_samples() if self._settings.samples else []
 
     def cases(self) -> Iterator[Case]:
         """The likeliest first. Later ones build on what the earlier ones have shown the engine to take."""
-        settings, options = self._settings, self._opener.options
+        settings, options = self._settings, self._starter.options
         choices, total = shapes.sample_choices(self._inputs, self.samples) if self.samples else ([], 0)
         yield from map(Case, choices)
         has_shapes = any(spec.name in settings.shapes for spec in self._inputs)
@@ -53,11 +55,11 @@ class Plan:
             chosen = {id(sample) for choice in choices for sample in choice.samples}
             others = tuple(sample for sample in self.samples if id(sample) not in chosen)
             yield Case(replace(choices[0], samples=others), "samples of other shapes", is_mixed=True)
-        if choices and not self._opener.padded and all(are_padded_alike(choice.samples) for choice in choices):
+        if choices and not self._starter.padded and all(are_padded_alike(choice.samples) for choice in choices):
             self.gaps.append(Gap("mixed padding", "add samples of one shape but other lengths"))
 
     def _read_samples(self) -> list[Sample]:
-        rng, layout = np.random.default_rng(self._opener.seed), self._layout
+        rng, layout = np.random.default_rng(self._starter.seed), self._layout
         read = read_samples(
             self._settings.samples, layout.inputs, layout.outputs, self._settings, rng, _MOST_REAL_SAMPLES
         )
@@ -65,21 +67,21 @@ class Plan:
         return in_probing_order([*{digest(sample.inputs): sample for sample in read}.values()], rng)
 
     def _generated(self) -> Iterator[Case]:
-        opener, inputs = self._opener, self._inputs
-        if opener.reference_shapes:
-            yield Case(replace(shapes.guessed_choices(inputs, ())[0], pinned=opener.reference_shapes))
+        starter, inputs = self._starter, self._inputs
+        if starter.reference_shapes:
+            yield Case(replace(shapes.guessed_choices(inputs, ())[0], pinned=starter.reference_shapes))
         yield from map(Case, shapes.guessed_choices(inputs, self._warmup))
-        if shapes.takes_audio(inputs, opener.guessed):
+        if shapes.takes_audio(inputs, starter.guessed):
             yield Case(ShapeChoice(shapes.SECOND_OF_AUDIO))
         for length in shapes.LAST_RESORT_LENGTHS:
-            if not opener.guessed:
+            if not starter.guessed:
                 yield Case(ShapeChoice(length))
-        if not opener.generated:
+        if not starter.generated:
             return
-        usual = ShapeChoice(0, (opener.guessed or opener.generated)[0])
+        usual = ShapeChoice(0, (starter.guessed or starter.generated)[0])
         # Limits follow the answers' size and spread. Padding can raise both, and so can tokens of a large vocabulary.
-        if opener.padded:
-            full = usual if opener.guessed else ShapeChoice(0, opener.padded[-1])
+        if starter.padded:
+            full = usual if starter.guessed else ShapeChoice(0, starter.padded[-1])
             yield Case(full, "no padding", is_padded=False)
         if has_vocabulary(inputs):
             yield Case(usual, "any token", any_token=True)
@@ -90,12 +92,17 @@ class Plan:
 
     def _unlikely(self, usual: ShapeChoice) -> Iterator[Case]:
         """Each axis and each structural input varied on its own, then the longest inputs."""
-        opener, inputs = self._opener, self._inputs
-        unlikely = [Case(choice, is_unlikely=True) for choice in shapes.one_axis_at_a_time(inputs, opener.constraints)]
+        starter, inputs = self._starter, self._inputs
+        unlikely = [Case(choice, is_unlikely=True) for choice in shapes.one_axis_at_a_time(inputs, starter.constraints)]
         varied = (spec.name for spec in inputs if can_vary(spec, inputs, usual.pinned, self._settings))
         unlikely += (Case(usual, f"other values of {name}", varied=name, is_unlikely=True) for name in varied)
-        yield from (case for case in unlikely if self._may_try(opener.label(case)))
-        if opener.options.is_plan and self._has_lengths and not opener.declared and self._may_try("the longest inputs"):
+        yield from (case for case in unlikely if self._may_try(starter.label(case)))
+        if (
+            starter.options.is_plan
+            and self._has_lengths
+            and not starter.declared
+            and self._may_try("the longest inputs")
+        ):
             yield from self._further_lengths()
 
     @property
@@ -103,30 +110,30 @@ class Plan:
         return any(VARIABLE in spec.shape for spec in self._inputs)
 
     def _profile_end(self) -> Iterator[Case]:
-        if ends := shapes.longest_range(self._opener.constraints):
+        if ends := shapes.longest_range(self._starter.constraints):
             yield self._at_end(ShapeChoice(ends[1]))
 
     def _at_end(self, choice: ShapeChoice) -> Case:
-        return Case(choice, is_unlikely=shapes.is_enormous(choice.resolve(self._inputs, self._opener.constraints)))
+        return Case(choice, is_unlikely=shapes.is_enormous(choice.resolve(self._inputs, self._starter.constraints)))
 
     def _further_lengths(self) -> Iterator[Case]:
         """No call reports a profile. Only a refusal does, and it names the first alone."""
-        opener, listed, found, longest = self._opener, self._layout.profiles, 1, 0
+        starter, listed, found, longest = self._starter, self._layout.profiles, 1, 0
         for length in shapes.long_lengths(self._inputs):
-            if opener.constraints.bounds:
+            if starter.constraints.bounds:
                 break
             started, refusal = time.monotonic(), self._refusal_at(length)
             if refusal is not None and is_outside_profiles(refusal):
-                opener.learn(refusal)
+                starter.learn(refusal)
             longest = length if refusal == "" else longest
             if refusal != "" or time.monotonic() - started > _SLOW_SECONDS:
                 break
-        if ends := shapes.longest_range(opener.constraints):
+        if ends := shapes.longest_range(starter.constraints):
             yield from self._profile_end()
             for further in further_ranges(*ends, listed, self._admits):
                 found += 1
                 for length in further:
-                    yield self._at_end(shapes.beyond_profile(self._inputs, opener.constraints, length))
+                    yield self._at_end(shapes.beyond_profile(self._inputs, starter.constraints, length))
         else:
             if longest:
                 yield Case(ShapeChoice(longest), is_unlikely=True)
@@ -142,7 +149,7 @@ class Plan:
     def _refusal_at(self, length: int) -> str | None:
         """Empty if one request of this length is answered, and None if none can be sent."""
         try:
-            self._opener.send_once(shapes.beyond_profile(self._inputs, self._opener.constraints, length))
+            self._starter.send_once(shapes.beyond_profile(self._inputs, self._starter.constraints, length))
         except (Unsafe, SampleError):
             return None
         except InferenceError as error:

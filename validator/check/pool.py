@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from validator.check.arithmetic.distance import rough_distance
-from validator.check.arithmetic.grades import WITNESSES
+from validator.check.arithmetic.grades import LEAST_FAILING
 from validator.check.arithmetic.recognise import has_nan
 from validator.check.prober import OnlyCached, Prober, Response, one_ran_as_sent
 from validator.core.errors import InferenceError, ReferenceUnusable, Unsafe
@@ -77,7 +77,7 @@ class Entry:
     alone: Response | None = None
     """None once it has been let go."""
     ran_alone: bool = False
-    is_yardstick: bool = False
+    is_comparable: bool = False
     """Rows of batches can be compared with that answer."""
     others: Sequence[Response] = ()
     """Further answers to the same request, which may have been merged with clients'."""
@@ -122,12 +122,12 @@ class Pool:
             for entry in self._ask(samples):
                 if has_nan(entry.reference, self.settings):
                     self.not_finite.append(entry.sample.source)
-                elif entry.is_yardstick or entry.reference:
+                elif entry.is_comparable or entry.reference:
                     self.entries.append(entry)
                 else:
                     lost += 1
             draws -= len(samples)
-        if lost and len(self.entries) < WITNESSES:
+        if lost and len(self.entries) < LEAST_FAILING:
             raise Unsafe("Triton merged every single row of ours with clients' requests, or keeps no statistics")
 
     def recall(self, numbers: Collection[int], first_pool: int) -> None:
@@ -198,8 +198,10 @@ class Pool:
             best = min(responses, key=lambda each: rough_distance(each.rows[0], reference))
         elif responses[1:]:
             best = max(responses, key=lambda each: (each.as_sent is AsSent.SURE, _agreeing(each, responses)))
-        is_yardstick = ran_alone or (bool(reference or best.weight) and not self._is_far_off(best, reference))
-        return Entry(sample, reference, best, ran_alone, is_yardstick, [each for each in responses if each is not best])
+        is_comparable = ran_alone or (bool(reference or best.weight) and not self._is_far_off(best, reference))
+        return Entry(
+            sample, reference, best, ran_alone, is_comparable, [each for each in responses if each is not best]
+        )
 
     @contextmanager
     def _naming(self, sample: Sample) -> Iterator[None]:

@@ -19,11 +19,11 @@ _MOST_TRIES = 32
 _SPOILT_BESIDE_ONE_CLIENT = 3
 """Wrong answers that may have been merged, at one size. But for us, a lone client would never be in a batch."""
 _SPOILT_BEFORE_A_CAP = 12
-"""The same in a row, where clients batch by themselves. A cap then settles what fences could not."""
+"""The same in a row, where clients batch by themselves. A cap then settles what guards could not."""
 _BYTES_OF_A_TRY = 2**24
 """A try with this many bytes costs as much as two small ones."""
 _HUGE_REPLY = 2**26
-_LARGEST_CHEAP_FENCE = 32
+_LARGEST_CHEAP_GUARD = 32
 _SECONDS_TO_GET_THROUGH = 30
 _ROUNDS_OF_WAITING = 3
 _WAITS_FOR_ROOM = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
@@ -63,7 +63,7 @@ class Prober:
         self._spoilt: dict[int, list[float]] = {}
         """By size, the cost of each response in the last run of spoilt ones."""
         self._gained, self._spent = {False: 2.0, True: 2.0}, {False: 1.0, True: 1.0}
-        """The weight and the cost of single rows without a fence and with one, from a hopeful first guess."""
+        """The weight and the cost of single rows without a guard and with one, from a hopeful first guess."""
         self._rounds_waited = 0
         self._rest_until, self._is_urgent = 0.0, options.settles_cap
         self.clients = 0
@@ -100,8 +100,8 @@ class Prober:
         for attempt in range(_MOST_TRIES):
             if self._has_spoilt_enough(size):
                 return
-            is_wary = bool(self._spoilt) and layout.largest <= _LARGEST_CHEAP_FENCE
-            apart = self._fences_singles() if is_single else attempt > 0 or is_wary
+            is_wary = bool(self._spoilt) and layout.largest <= _LARGEST_CHEAP_GUARD
+            apart = self._guards_singles() if is_single else attempt > 0 or is_wary
             response = self.send(layout, rows, apart)
             if is_single:
                 self._gained[apart] += response.weight
@@ -145,7 +145,7 @@ class Prober:
         self._rounds_waited += 1
         raise crowded
 
-    def send_together(self, layout: Layout, rows: Sequence[Tensors], blockers: int) -> Response:
+    def send_together(self, layout: Layout, rows: Sequence[Tensors], least_ahead: int) -> Response:
         """As separate requests at once, for the batcher to merge. Those past the room in its queue are left out."""
         if runner := self._merging:
             shapes = {tuple(values.shape for values in row.values()) for row in rows}
@@ -153,7 +153,7 @@ class Prober:
             singles = [[row] for row in rows[: runner.most_together]]
             for parts in divisions(rows, layout.smallest, runner.most_together) if can_stack else [singles]:
                 requests = [layout.join(part) for part in parts]
-                reply = self._timed(partial(runner.infer_together, requests, blockers), sum(map(len, parts)))
+                reply = self._timed(partial(runner.infer_together, requests, least_ahead), sum(map(len, parts)))
                 if reply.as_sent is not AsSent.CACHED:
                     responses = map(layout.split, reply.parts, parts)
                     return Response([row for response in responses for row in response], self._requests, reply.as_sent)
@@ -194,10 +194,10 @@ class Prober:
         self.options.on_step(ProbeEvent(self._name, self._version, size, self.rows_sent, seconds, self._is_urgent))
         return reply
 
-    def _fences_singles(self) -> bool:
-        """Fences fail where requests take long to arrive, and a bare row where the engine is never idle."""
-        bare, fenced = (self._gained[apart] / self._spent[apart] for apart in (False, True))
-        return fenced > bare or bool(self.clients <= 1 and self._shared and self._shared.holds_requests)
+    def _guards_singles(self) -> bool:
+        """Guard requests fail where requests take long to arrive, and a bare row where the engine is never idle."""
+        bare, guarded = (self._gained[apart] / self._spent[apart] for apart in (False, True))
+        return guarded > bare or bool(self.clients <= 1 and self._shared and self._shared.holds_requests)
 
     def _has_spoilt_enough(self, size: int) -> bool:
         run = self._spoilt.get(size, [])

@@ -9,7 +9,7 @@ import numpy as np
 
 from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.limits import Limits
-from validator.check.arithmetic.outputs import grains_of
+from validator.check.arithmetic.outputs import scales_of
 from validator.check.checks import agreement
 from validator.check.evidence import Exhibits, evidence_alone
 from validator.check.measure import Measure
@@ -38,7 +38,7 @@ from validator.runners.base import AsSent
 
 ALWAYS_MERGED = "Triton merged our probes with clients' requests"
 _PATIENCE_FOR_A_NEW_SIZE = 3
-_BLOCKERS_PER_INSTANCE = (0, 0, 1, 1, 2, 2)
+_GUARDS_PER_INSTANCE = (0, 0, 1, 1, 2, 2)
 """By the tries that did not merge. With no queue delay, requests merge only while every instance is busy."""
 _TRIES_BESIDE_CLIENTS = 2
 _CHEAP_SECONDS = 2.0
@@ -51,7 +51,7 @@ class Run:
         self.table = Table(setup, max(MOST_ROUNDS * setup.pool, setup.real_samples))
         info, adapter = pool.reference.info, pool.reference.adapter
         self.comparison = Comparison(
-            grains_of(measure.reference_rules),
+            scales_of(measure.reference_rules),
             is_onnx_runtime=bool(info and info.is_onnx_runtime),
             can_simulate=bool(info and info.onnx_path and adapter),
         )
@@ -170,7 +170,7 @@ class Run:
     def _until_it_counts(self, probe: Probe, samples: Sequence[int]) -> None:
         """A right answer counts if it may have run as sent, and a wrong one only once it has."""
         prober, wrong = self._prober, self._wrong_in_a_row[probe.size]
-        # Fences cost two full batches, which a large size that may simply never run is not worth.
+        # Guard requests cost two full batches, which a large size that may simply never run is not worth.
         is_new = 1 < probe.size <= EVERY_SIZE_UP_TO and not self._has_answer_at(probe.size)
         patience = max(probe.patience, _PATIENCE_FOR_A_NEW_SIZE * is_new)
         for response in prober.tries(self._layout, self._inputs(samples)):
@@ -202,12 +202,12 @@ class Run:
         instances, were_all_answered = self.table.setup.instances, True
         for tries in range(min(probe.patience, _TRIES_BESIDE_CLIENTS if prober.clients else probe.patience)):
             is_cheap = were_all_answered and prober.busy_seconds - began < _CHEAP_SECONDS
-            if self.table.crash_when_together or (tries >= len(_BLOCKERS_PER_INSTANCE) and not is_cheap):
+            if self.table.crash_when_together or (tries >= len(_GUARDS_PER_INSTANCE) and not is_cheap):
                 return
-            blockers = _BLOCKERS_PER_INSTANCE[min(self._misses, len(_BLOCKERS_PER_INSTANCE) - 1)]
+            least_ahead = _GUARDS_PER_INSTANCE[min(self._misses, len(_GUARDS_PER_INSTANCE) - 1)]
             samples = rng.permutation(samples).tolist() if tries else samples
             try:
-                response = prober.send_together(self._layout, self._inputs(samples), blockers * instances)
+                response = prober.send_together(self._layout, self._inputs(samples), least_ahead * instances)
             except InferenceError as error:
                 were_all_answered = False
                 self._refuse(probe, Cause.ERROR if is_crash(str(error)) else Cause.LOAD, str(error))

@@ -189,10 +189,10 @@ def check_model(
             where = f" for its member {part.name}" * (part is not model)
             return replace(unprobed, summary=_WOULD_REBUILD.format(where))
     full_batch_fits = all(highest[0] >= config.max_batch_size for _, highest in profile.values())
-    fence_bytes = request_byte_limit(settings.max_request_bytes) if full_batch_fits else 0
+    guard_bytes = request_byte_limit(settings.max_request_bytes) if full_batch_fits else 0
     memory = (clients or {}).get(model.key) or ClientMemory()
     pipeline = PipelineRunner(server, model, clients or {}) if undecided.is_pipeline else None
-    runner = pipeline or TritonRunner(server, config, version, fence_bytes, memory, options.settles_cap)
+    runner = pipeline or TritonRunner(server, config, version, guard_bytes, memory, options.settles_cap)
     instances = max(instance_count(part.config) for part in (model, *model.members))
     options = replace(options, instances=instances, profile=profile, only_sizes=only_sizes, is_plan=is_plan(config))
     warmup = read_warmup(config, folder)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from validator.check.arithmetic.outputs import Items, Rule, Values, compare, grains_of, tensors_of
+from validator.check.arithmetic.outputs import Items, Rule, Values, compare, scales_of, tensors_of
 from validator.check.arithmetic.recognise import choose_rules
 from validator.check.opening import Case, Opened
 from validator.check.pool import Pool
@@ -35,7 +35,7 @@ def rules_of(pool: Pool) -> Rules:
     entries, settings = pool.entries, _settings_for(pool)
     alone, references = [each.outputs for each in entries], [each.reference for each in entries]
     lengths = [lengths_of(each.sample.inputs) for each in entries]
-    trusted = [at for at, each in enumerate(entries) if each.is_yardstick] or range(len(entries))
+    trusted = [at for at, each in enumerate(entries) if each.is_comparable] or range(len(entries))
     blind = choose_rules([alone[at] for at in trusted], [{}] * len(trusted), settings, [lengths[at] for at in trusted])
     if not blind:
         raise SampleError("There was nothing to compare: every output is ignored")
@@ -69,7 +69,7 @@ def setup_of(case: Case, opened: Opened, rules: Sequence[Rule], all_sizes: bool)
     return Setup(
         layout,
         pool.settings,
-        grains_of(rules),
+        scales_of(rules),
         pool=len(pool.entries),
         largest=largest,
         sweep=_sweep(case, opened, largest, all_sizes),

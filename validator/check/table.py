@@ -8,7 +8,7 @@ from functools import cached_property
 from validator.check.arithmetic.agreement import Mark, Term
 from validator.check.arithmetic.grades import Row, level
 from validator.check.arithmetic.limits import Limits
-from validator.check.arithmetic.outputs import Grain, Key
+from validator.check.arithmetic.outputs import OutputKey, OutputScale
 from validator.core.results import Evidence
 from validator.core.settings import ModelSettings
 from validator.inputs.layout import Layout
@@ -94,12 +94,12 @@ class Answer:
         return any(key in limits and error > limits[key].suspect for key, error in self._worst.items())
 
     @cached_property
-    def _worst(self) -> dict[Key, float]:
+    def _worst(self) -> dict[OutputKey, float]:
         keys = {key for row in self.rows for key in row.difference.errors}
         return {key: max(row.difference.errors.get(key, 0) for row in self.rows) for key in keys}
 
     @cached_property
-    def _levels(self) -> dict[Key, float]:
+    def _levels(self) -> dict[OutputKey, float]:
         return {key: level(self.rows, key) or 0.0 for key in self._worst}
 
 
@@ -124,7 +124,7 @@ class Setup:
 
     layout: Layout
     settings: ModelSettings
-    grains: Mapping[Key, Grain]
+    scales: Mapping[OutputKey, OutputScale]
     """Of every statistic of every output that is judged."""
     pool: int
     """How many samples there are to start with, and in each later round."""
@@ -209,7 +209,7 @@ class Table:
 class Comparison:
     """The reference's columns of the table."""
 
-    grains: Mapping[Key, Grain] = field(default_factory=dict)
+    scales: Mapping[OutputKey, OutputScale] = field(default_factory=dict)
     is_onnx_runtime: bool = False
     can_simulate: bool = False
     samples: set[int] = field(default_factory=set)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from validator.check.arithmetic.grades import Reading, gravest
+from validator.check.arithmetic.grades import Assessment, worst_of
 from validator.check.case import CaseReport
 from validator.check.checks.accuracy import AGAINST_REFERENCE
 from validator.check.checks.base import TOO_BUSY, CheckResult, not_run
@@ -65,11 +65,11 @@ class Findings:
         caps = [each.safe_size for each in self.results if each.safe_size]
         return min([*caps, *(size - 1 for each in self.results for size in each.sizes_in_doubt)]) if caps else None
 
-    def reading_of(self, *checks: str) -> Reading | None:
+    def assessment_of(self, *checks: str) -> Assessment | None:
         """The error that tells most. For a fault, that is the one at the smallest size."""
-        results = [each for check in checks for each in self.results_of(check) if each.reading]
+        results = [each for check in checks for each in self.results_of(check) if each.assessment]
         worst = max(results, key=lambda each: each.rank, default=None)
-        return worst.reading if worst and worst.has_failed else gravest(each.reading for each in results)
+        return worst.assessment if worst and worst.has_failed else worst_of(each.assessment for each in results)
 
     def all_gaps(self) -> Iterator[Gap]:
         """What every case left out is said once, and anything else with the name of its case."""
@@ -94,12 +94,12 @@ def trouble(found: Findings) -> Iterator[str]:
         yield f"{worst.summary}. {safe}"
     else:
         yield f"{worst.summary}. No cap cures that" if worst.has_failed else worst.summary
-    if reading := worst.reading:
+    if assessment := worst.assessment:
         inputs = f"With {case.label}, in" if case and case.label else "In"
-        row = f", row {reading.row.position}" if reading.row.size > 1 else ""
-        passed = reading.limit.fault if reading.error > reading.limit.fault else reading.limit.suspect
-        limit = f"; the limit is {percent(passed)}" if math.isfinite(reading.error) else ""
-        yield f"{inputs} output {reading.key.output}{row}{limit}"
+        row = f", row {assessment.row.position}" if assessment.row.size > 1 else ""
+        passed = assessment.limit.fault if assessment.error > assessment.limit.fault else assessment.limit.suspect
+        limit = f"; the limit is {percent(passed)}" if math.isfinite(assessment.error) else ""
+        yield f"{inputs} output {assessment.key.output}{row}{limit}"
     yield from worst.details
     on_samples = [each.worst for each in found.cases if each.setup.is_real]
     if on_samples and not worst.safe_size and not any(each.is_troubled for each in (*on_samples, found.agreement)):
@@ -115,17 +115,17 @@ def trouble(found: Findings) -> Iterator[str]:
 
 def closeness(found: Findings) -> Iterator[str]:
     """Of an engine that passed."""
-    batched, alone = found.reading_of("batch", "batch_precision"), found.reading_of("accuracy")
+    batched, alone = found.assessment_of("batch", "batch_precision"), found.assessment_of("accuracy")
     if batched:
         largest = max(size for case in found.cases for size in case.covered.batch_sizes)
         base = min(case.setup.base for case in found.cases)
         where = "alone" if base == 1 else f"in row 0 of batch {base}"
         yield f"Batches up to {largest} are within {percent(batched.error)} of the same samples {where}"
-    elif merged := found.reading_of("merged"):
+    elif merged := found.assessment_of("merged"):
         yield f"Merged requests are within {percent(merged.error)} of the same requests alone"
     if alone:
         yield f"Alone it is within {percent(alone.error)} of the reference"
-    if not found.reading_of("batch", "merged", "accuracy"):
+    if not found.assessment_of("batch", "merged", "accuracy"):
         yield "It passed every check that could run"
 
 
@@ -208,7 +208,7 @@ def _with_cap(result: ModelResult, found: Findings) -> ModelResult:
 
 def _with_errors(result: ModelResult, found: Findings) -> ModelResult:
     merging = ["merged"] if any(each.is_troubled for each in found.results_of("merged")) else []
-    batched, alone = found.reading_of("batch", *merging, "batch_precision"), found.reading_of("accuracy")
+    batched, alone = found.assessment_of("batch", *merging, "batch_precision"), found.assessment_of("accuracy")
     against = [alone.error if alone else None, *(case.worst_against_reference for case in found.cases)]
     return replace(
         result,
@@ -247,7 +247,7 @@ def _summary(check: str, found: Findings) -> CheckSummary:
     worst = max(results, key=lambda each: (each.outcome.gravity, each.rank))
     if worst.outcome is Outcome.NOT_RUN:
         return CheckSummary(check, worst.outcome, why=worst.summary)
-    error, limit = (worst.reading.error, worst.reading.limit.fault) if worst.reading else (None, None)
+    error, limit = (worst.assessment.error, worst.assessment.limit.fault) if worst.assessment else (None, None)
     if worst.agreement:
         error, limit = 1 - worst.agreement.ratio, worst.allowed
     is_cured = found.layout.declared and any(each.safe_size for each in results)

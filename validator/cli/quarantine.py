@@ -29,11 +29,11 @@ def command(name: str, max_batch_size: int | None, action: Any, reason: str, off
     Exit codes: 0 done, 1 refused, 3 not in effect yet.
     """
     from validator.quarantine.manual import by_hand
-    from validator.state.record import LIMITING, Measure
+    from validator.state.record import LIMITING, Mitigation
 
     if max_batch_size and action not in LIMITING:
         raise UsageError(f"--max-batch-size has no meaning with --action {action}; leave one out")
     settings = options.settings_from(flags)
-    wanted = Measure(action, max_batch_size or int(action == "cap"))
+    wanted = Mitigation(action, max_batch_size or int(action == "cap"))
     with by_hand(settings, offline) as operator:
         return acting.show(operator.quarantine(name, wanted, reason), str(wanted), settings.dry_run)

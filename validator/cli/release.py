@@ -45,7 +45,7 @@ def command(
 
         codes = {model: release(model) for model in (operator.releasable() if name is None else [name])}
         # An ensemble that was moved out can go back only after the last of its members.
-        codes |= {model: release(model) for model in operator.still_parked() if len(codes) > 1 and model in codes}
+        codes |= {model: release(model) for model in operator.still_moved_out() if len(codes) > 1 and model in codes}
         left_behind = operator.left_behind(bool(codes)) if everything and not any(codes.values()) else []
     for sign in left_behind:
         click.echo(printable(f"error: {sign}"), err=True)

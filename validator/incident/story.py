@@ -78,8 +78,8 @@ def _is_counted(episode: Episode) -> bool:
 def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
     if not (record and record.held):
         return False
-    measure = record.measure or record.desired.wanted
-    return measure.action not in LIMITING or not episode.is_unsafe(measure.limit)
+    mitigation = record.mitigation or record.desired.wanted
+    return mitigation.action not in LIMITING or not episode.is_unsafe(mitigation.limit)
 
 
 def _undone_at(episode: Episode, record: Quarantine | None, finding: EngineRecord | None) -> float | None:
@@ -158,7 +158,7 @@ class _Story:
         return not self.is_partial or bool(self.episode.uncontained.rows)
 
     @property
-    def is_measure_enough(self) -> bool:
+    def is_mitigation_enough(self) -> bool:
         return _is_enough(self.record, self.episode)
 
     @property
@@ -169,7 +169,7 @@ class _Story:
     def is_kept_safe(self) -> bool:
         if _is_counted(self.episode):
             return not self.episode.exposes
-        return bool(self.record and status_of(self.record).in_effect and self.is_measure_enough)
+        return bool(self.record and status_of(self.record).in_effect and self.is_mitigation_enough)
 
     @property
     def is_unsettled(self) -> bool:
@@ -296,22 +296,22 @@ class _Story:
             if not record.held:
                 return "released by force" if record.desired.phase == "forced" else "being released"
             standing = "in effect" if status.in_effect else "not in effect"
-            standing += ", and not enough for this fault" * (self.state == "exposed" and not self.is_measure_enough)
-            return f"{record.measure or record.desired.wanted}, {standing}. {status.detail}".removesuffix(". ")
+            standing += ", and not enough for this fault" * (self.state == "exposed" and not self.is_mitigation_enough)
+            return f"{record.mitigation or record.desired.wanted}, {standing}. {status.detail}".removesuffix(". ")
         return f"none. {finding.inaction.why}" if finding and finding.inaction.why and self.state != "over" else None
 
     def _cost(self) -> Cost | None:
         """Of the quarantine that there is or, for a batch fault, of keeping to the safe size."""
-        episode, measure = self.episode, self.record and self.record.measure
-        if measure and measure.action == "unload":
+        episode, mitigation = self.episode, self.record and self.record.mitigation
+        if mitigation and mitigation.action == "unload":
             return Cost("unload", 1.0)
         engine = sum((usage for limit, usage in episode.by_limit.items() if limit >= 0), Usage())
-        before, limit = engine.rows_per_second(), (measure and measure.limit) or episode.safe_size
+        before, limit = engine.rows_per_second(), (mitigation and mitigation.limit) or episode.safe_size
         action: str | None
-        if measure and measure.action == "fallback":
+        if mitigation and mitigation.action == "fallback":
             action, after = "fallback", episode.load.usage.rows_per_second() if episode.has_fallback else None
         else:
-            action, after = str(measure) if measure else None, engine.rows_per_second(limit or 0)
+            action, after = str(mitigation) if mitigation else None, engine.rows_per_second(limit or 0)
         has_larger = action == "fallback" or max(engine.seconds_per_row, default=0) > (limit or 0)
         if not (before and after and has_larger) or (episode.result and episode.result.is_pipeline):
             return None
@@ -331,7 +331,7 @@ class _Story:
             yield Command("Give it a reference, and see whether single rows are right", check)
         elif self.is_unsettled:
             yield Command("Let `serve` finish its check, and see what it found", self._command("status"))
-        elif state == "exposed" and self.is_measure_enough:
+        elif state == "exposed" and self.is_mitigation_enough:
             yield Command("See what keeps the quarantine from taking effect", self._command("status"))
         elif (state == "exposed" and self.episode.is_faulty) or (
             state == "contained" and record and record.action == "cap"
@@ -341,7 +341,7 @@ class _Story:
             yield Command("Build a right engine", result.next_step)
         if held and state != "exposed":
             where = ["--repository", shown(self.key.repository)] if self.key.repository else []
-            if record and record.measure and record.action != "unload" and not record.measure.adds_files:
+            if record and record.mitigation and record.action != "unload" and not record.mitigation.adds_files:
                 purpose = "Keep the quarantine through deployments: commit this upstream"
                 yield Command(purpose, self._command("status", "--patch"))
             release = "release", "--verified", "proof.json", "--triton", self.key.triton, *where

@@ -12,7 +12,7 @@ from validator.core.tensors import VARIABLE, Array, Sample, Tensors, TensorSpec
 from validator.inputs.roles import INVERTED_MASK, LENGTH, MASK, is_structural
 
 _VALID_SHARES = (0.5, 0.3, 0.7, 1, 0.4, 0.6, 0.45, 1)
-"""A fault needs three witnesses, among the first three samples if it is to show early, and labels need two thirds."""
+"""A fault needs three failing samples, the first three if it is to show early, and labels need two thirds."""
 _SHORTEST = 4
 _OPTION = re.compile(r"max|min|out|new|target|total|past|cache|beam|penalty|scale", re.I)
 """Such a length is no property of a row, and a sound model may read it from the first alone."""

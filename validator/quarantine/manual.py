@@ -11,11 +11,11 @@ from validator.core.files import require_outside
 from validator.core.results import ModelResult
 from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.observe import World, observe
-from validator.quarantine.reconcile import changing, impose, lift, prepare, reconcile, whom_it_hits
+from validator.quarantine.observe import Context, observe
+from validator.quarantine.reconcile import apply, changing, prepare, reconcile, release, whom_it_hits
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.release import require_one_plan, require_proof, stale_caches
 from validator.repository.config.ensembles import ensembles_above, members_of
 from validator.repository.files import open_repositories
@@ -23,7 +23,7 @@ from validator.state.evidence import retired
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
 from validator.state.keys import key_for
-from validator.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine, State
+from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine, State
 from validator.state.status import belonging_to, status_of
 from validator.state.store import LockedState, Store
 from validator.triton.server import TritonServer
@@ -49,19 +49,19 @@ def by_hand(settings: Settings, offline: bool) -> Iterator["Operator"]:
     open_repositories(settings)
     require_outside("--state-dir", settings.state_dir, settings.repository)
     if offline:
-        yield Operator(World(settings, None))
+        yield Operator(Context(settings, None))
     else:
         with TritonServer(settings) as server:
-            yield Operator(World(settings, TritonControl(server, settings)))
+            yield Operator(Context(settings, TritonControl(server, settings)))
 
 
 class Operator:
-    def __init__(self, world: World) -> None:
-        self._world, self._settings = world, world.settings
-        self._store = Store(world.settings.state_dir)
-        self._address = world.settings.triton if world.triton else None
-        files = HistoryFiles(world.settings, writes=not world.settings.dry_run)
-        self._recorder = Recorder(world.triton.server, files) if world.triton else None
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.settings
+        self._store = Store(context.settings.state_dir)
+        self._address = context.settings.triton if context.triton else None
+        files = HistoryFiles(context.settings, writes=not context.settings.dry_run)
+        self._recorder = Recorder(context.triton.server, files) if context.triton else None
 
     def releasable(self) -> list[str]:
         records = self._records(self._store.read())
@@ -82,11 +82,11 @@ class Operator:
             for record in elsewhere
         ]
 
-    def still_parked(self) -> list[str]:
+    def still_moved_out(self) -> list[str]:
         records = self._records(self._store.read())
-        return [record.model for record in records if record.applied.parked and not record.held]
+        return [record.model for record in records if record.applied.moved_out and not record.held]
 
-    def quarantine(self, model: str, wanted: Measure, reason: str) -> ChangeResult:
+    def quarantine(self, model: str, wanted: Mitigation, reason: str) -> ChangeResult:
         settings = self._settings
         if self._address is None and not settings.repository:
             raise UsageError("--offline edits files, so it needs --repository")
@@ -102,12 +102,12 @@ class Operator:
             impact = whom_it_hits(change, self._recorder)
             self._record_suspicion(change, locked.state)
             try:
-                record = impose(change.record, locked, self._world, patient=True).record
+                record = apply(change.record, locked, self._context, patient=True).record
             except Rejected:
                 self._withdraw(locked, locked.saved(change.record), before)
                 raise
             self._revise(locked, model, lambda each: replace(each, inaction=Inaction()))
-            return self._result(change, observe(record, locked.state, self._world), impact)
+            return self._result(change, observe(record, locked.state, self._context), impact)
 
     def release(self, model: str, report: Sequence[ModelResult] | None, force: bool, forget: bool) -> ChangeResult:
         state = self._store.read()
@@ -125,19 +125,19 @@ class Operator:
                 why = policy.BECAME_ENSEMBLE if change.became_ensemble else why
                 why = "the response cache goes on again, by hand" if before.is_only_cache else why
                 try:
-                    record = lift(change.record, why, locked, self._world, patient=True).record
+                    record = release(change.record, why, locked, self._context, patient=True).record
                 except Rejected:
                     self._withdraw(locked, locked.saved(before), before)
                     raise
             else:
-                record = reconcile(change.record, locked, self._world, patient=True).record
+                record = reconcile(change.record, locked, self._context, patient=True).record
             if forget:
                 self._forget(locked, model)
             elif record.desired.proven or change.became_ensemble:
                 self._revise(locked, model, retired)
             if force or (before and before.is_only_cache):
                 self._revise(locked, model, lambda each: replace(each, spoilt_cache=False))
-            now = observe(record, locked.state, self._world)
+            now = observe(record, locked.state, self._context)
             if self._recorder and record.status.effect == "served":
                 self._recorder.read(model)
                 self._recorder.identify(model, now.engines)
@@ -159,7 +159,7 @@ class Operator:
                 self._recorder.read_all()
             self._recorder.save(model)
 
-    def _record_suspicion(self, change: Change, state: State) -> None:
+    def _record_suspicion(self, change: Diff, state: State) -> None:
         if recorder := self._recorder:
             recorder.identify(change.model, change.engines)
             for engine in filter(lambda each: each.current, self._engines(state, change.model)):
@@ -167,9 +167,9 @@ class Operator:
             recorder.distrust(change.model, change.record.desired.wanted.limit)
             recorder.save_changes()
 
-    def _plan_quarantine(self, state: State, model: str, wanted: Measure, reason: str) -> Change:
+    def _plan_quarantine(self, state: State, model: str, wanted: Mitigation, reason: str) -> Diff:
         before = self._find(state, model)
-        current = before.measure if before else None
+        current = before.mitigation if before else None
         if wanted.action == "split" and not wanted.limit:
             wanted = replace(wanted, limit=(current and current.limit) or 1)
         if current and current.action in LIMITING and current.limit < wanted.limit:
@@ -177,22 +177,22 @@ class Operator:
         asked = policy.wanting(before, key_for(self._settings, model), wanted, reason, time.time())
         faulty = [each.sha256 for each in self._engines(state, model) if each.current]
         asked = policy.about(asked, faulty).with_desired(had_fault=asked.desired.had_fault or bool(faulty))
-        change = prepare(asked.with_desired(by_hand=True), state, self._world)
+        change = prepare(asked.with_desired(by_hand=True), state, self._context)
         if 0 < (limit := change.record.applied.original_limit) < wanted.limit:
             raise Refused(f"{model} allows only {limit}, so a cap at {wanted.limit} would lower nothing")
         if self._address is None and change.obstacle:
-            raise Refused(f"{change.obstacle}, so the change cannot be written. It would be:\n{change.diff()}")
+            raise Refused(f"{change.obstacle}, so the change cannot be written. It would be:\n{change.as_text()}")
         return change
 
     def _plan_release(
         self, state: State, model: str, report: Sequence[ModelResult] | None, force: bool, forget: bool
-    ) -> Change:
+    ) -> Diff:
         if (before := self._find(state, model)) is None:
             raise Refused(f"{model} is not quarantined; `status` lists what is. Check --state-dir and --repository")
         record = replace(before, key=key_for(self._settings, model, before.key))
         record = policy.released(record, force and not forget) if before.held or forget else record
-        change = observe(record, state, self._world)
-        if not before.applied.parked and (above := _stranded(change)):
+        change = observe(record, state, self._context)
+        if not before.applied.moved_out and (above := _stranded(change)):
             raise Refused(
                 f"its folder is gone, and the ensembles that we lowered still name it: {', '.join(above)}. "
                 "Put it back or take it out of them, then release again"
@@ -213,23 +213,23 @@ class Operator:
             require_proof(before, [each.result for each in self._engines(state, model)], engines, limit, report)
             record = record.with_desired(proven=tuple(sorted(hashes_of(engines))))
             spoilt = {*before.desired.versions, *(each.version for each in self._engines(state, model))}
-            if stale := stale_caches(Change(record, change.seen, self._settings), spoilt):
+            if stale := stale_caches(Diff(record, change.seen, self._settings), spoilt):
                 proven = before.with_desired(proven=record.desired.proven)
                 asked = policy.without_caches(proven, stale, record.desired.proven, _PROVEN, time.time())
-                return prepare(asked, state, self._world)
-        return Change(record, change.seen, self._settings)
+                return prepare(asked, state, self._context)
+        return Diff(record, change.seen, self._settings)
 
     def _withdraw(self, locked: LockedState, record: Quarantine, before: Quarantine | None) -> None:
         """The operator has been told, so nothing stays pending but a rollback that is still under way."""
         if before:
-            obstacle = "" if record.measure else before.applied.obstacle
+            obstacle = "" if record.mitigation else before.applied.obstacle
             locked.put(replace(record, desired=before.desired).with_applied(obstacle=obstacle))
-        elif observe(record, locked.state, self._world).writes:
+        elif observe(record, locked.state, self._context).writes:
             locked.put(policy.released(record))
         else:
             locked.drop(record)
 
-    def _result(self, planned: Change, now: Change | None = None, impact: Sequence[str] = ()) -> ChangeResult:
+    def _result(self, planned: Diff, now: Diff | None = None, impact: Sequence[str] = ()) -> ChangeResult:
         """`now` is None in a dry run."""
         record, own, notes = (now or planned).record, planned.plan.own, [*planned.plan.notes, *impact]
         if self._address is None and record.action in LIMITING:
@@ -242,7 +242,7 @@ class Operator:
         if now is None and planned.obstacle:
             notes.append(f"No file would be written: {planned.obstacle}.")
         done = now is None or _is_done(now)
-        return ChangeResult(record.model, planned.diff(), tuple(notes), done, status_of(record).detail)
+        return ChangeResult(record.model, planned.as_text(), tuple(notes), done, status_of(record).detail)
 
     def _forget(self, locked: LockedState, model: str) -> None:
         locked.audit(model, "forget its findings", "by hand")
@@ -269,18 +269,18 @@ class Operator:
         return matches[0] if matches else None
 
 
-def _stranded(change: Change) -> list[str]:
+def _stranded(change: Diff) -> list[str]:
     """The ensembles above a model whose folder is gone. It may come back capped, so they must not be raised."""
     files = {} if change.file else change.seen.files
     above = ensembles_above(change.model, {name: members_of(file.source.current) for name, file in files.items()})
     return [name for name in above if files[name].content != files[name].original]
 
 
-def _is_done(change: Change) -> bool:
+def _is_done(change: Diff) -> bool:
     record = change.record
     if change.seen.mode != "offline":
         return record.status.effect == "served" or (record.status.effect == "not_loaded" and not record.held)
-    if record.applied.parked:
+    if record.applied.moved_out:
         return record.held
     removed = not record.held and bool(record.key.repository) and Path(record.key.repository).is_dir()
     return bool(change.file or removed) and not change.writes

@@ -10,7 +10,7 @@ from validator.core.files import stamp
 from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
-from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.observed import ConfigFile, Mode, Observed, Served
 from validator.repository.buckets.files import outage_of, refresh
 from validator.repository.config import ConfigError, ModelConfig, config_path, read_config
@@ -26,7 +26,7 @@ from validator.triton.configs import ServedConfigs
 
 
 @dataclass(frozen=True)
-class World:
+class Context:
     settings: Settings
     triton: TritonControl | None
     """None when only files are to be touched."""
@@ -44,27 +44,27 @@ class World:
         return told if told in ("poll", "none") else "poll" if self.seen_polling else "auto"
 
 
-def observe(record: Quarantine, state: State, world: World) -> Change:
-    key, triton = record.key, world.triton
+def observe(record: Quarantine, state: State, context: Context) -> Diff:
+    key, triton = record.key, context.triton
     with suppress(BucketOutage):
-        refresh(key.repositories, world.settings.bucket_cache_size)
+        refresh(key.repositories, context.settings.bucket_cache_size)
     neighbours = belonging_to(state.quarantines, key.repositories, key.triton)
     files, loaded = _surroundings(record, state, triton)
     placeholders = frozenset(name for name, each in loaded.items() if is_ours(name) and is_ensemble(each.config))
     seen = Observed(
-        world.mode,
+        context.mode,
         files,
         {name: each for name, each in loaded.items() if name not in placeholders},
         placeholders=placeholders,
         placeholders_on_disk=frozenset(_placeholders_among(record.applied.second_folders)),
         every_config=tuple(triton.configs.by_name.values()) if triton else (),
-        seen_loading=frozenset(filter(world.saw_load, loaded)),
+        seen_loading=frozenset(filter(context.saw_load, loaded)),
         others=tuple(other for other in neighbours if other.model != key.model),
-        replaced=frozenset(filter(world.is_replaced, loaded) if world.is_replaced else ()),
-        may_be_new=world.may_be_new,
-        restarted_at=state.restarts.get(world.settings.restart_container or "", 0.0),
+        replaced=frozenset(filter(context.is_replaced, loaded) if context.is_replaced else ()),
+        may_be_new=context.may_be_new,
+        restarted_at=state.restarts.get(context.settings.restart_container or "", 0.0),
     )
-    if seen.mode == "auto" and world.settings.dry_run and _was_explicit([record, *neighbours], seen):
+    if seen.mode == "auto" and context.settings.dry_run and _was_explicit([record, *neighbours], seen):
         seen = replace(seen, mode="explicit")
     elif seen.mode == "auto" and record.is_releasing and record.applied.polled:
         seen = replace(seen, mode="poll")
@@ -72,7 +72,7 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
     if triton and not served:
         seen = replace(seen, load_failure=triton.load_failure(key.model))
     if file := seen.files.get(key.model):
-        own, onnx_name = seen.served.get(key.model), record.measure and record.measure.onnx_name
+        own, onnx_name = seen.served.get(key.model), record.mitigation and record.mitigation.onnx_name
         on_disk = file.source.original
         as_served = own.config if own and uses_tensorrt(own.config) else on_disk
         engines = _hashes(file.folder, on_disk, versions_to_serve(file.folder, on_disk))
@@ -86,17 +86,17 @@ def observe(record: Quarantine, state: State, world: World) -> Change:
             plans={version: _distinct(engine_files(file.folder, on_disk, version)) for version in engines},
             served_engines=served_engines,
             with_onnx=frozenset(v for v in file.versions if onnx_name and (file.folder / v / onnx_name).exists()),
-            doubted=moved_on and world.is_replaced is None,
+            doubted=moved_on and context.is_replaced is None,
         )
-    if file and record.measure and (second := record.measure.second_name):
-        versions = [*record.measure.hashes]
-        versions += [] if record.measure.pinned else map(str, foreseen_versions(versions)[-1:])
+    if file and record.mitigation and (second := record.mitigation.second_name):
+        versions = [*record.mitigation.hashes]
+        versions += [] if record.mitigation.pinned else map(str, foreseen_versions(versions)[-1:])
         splitters = (file.folder / SPLITTER_FOLDER / version / SPLITTER_FILE for version in versions)
         seen = replace(seen, has_split_files=all(map(Path.exists, (file.folder.parent / second, *splitters))))
         if triton and second not in seen.served:
             loading = frozenset(entry.name for entry in triton.configs.entries.get(second, ()) if entry.loading)
             seen = replace(seen, second_failure=triton.load_failure(second), loading=loading)
-    return Change(record, replace(seen, outage=_outage(key, seen)), world.settings)
+    return Diff(record, replace(seen, outage=_outage(key, seen)), context.settings)
 
 
 def _surroundings(
@@ -117,8 +117,8 @@ def _surroundings(
 
 
 def _related(record: Quarantine, on_disk: Iterable[str], configs: ServedConfigs) -> set[str]:
-    measures = filter(None, (record.measure, record.applied.earlier, record.desired.wanted))
-    named = [name for measure in measures for name in (measure.second_name, *measure.stale_models) if name]
+    mitigations = filter(None, (record.mitigation, record.applied.earlier, record.desired.wanted))
+    named = [name for mitigation in mitigations for name in (mitigation.second_name, *mitigation.stale_models) if name]
     named += [record.model, *record.status.ensembles, *(Path(each).name for each in record.applied.second_folders)]
     return set(with_members([*named, *on_disk, *ensembles_above(record.model, configs.members)], configs.members))
 
@@ -153,13 +153,13 @@ def _distinct(files: Sequence[Path]) -> tuple[str, ...]:
     return tuple({engine_sha256([file]): file.name for file in files}.values())
 
 
-def fingerprint(record: Quarantine, world: World, repositories: Repositories) -> int:
+def fingerprint(record: Quarantine, context: Context, repositories: Repositories) -> int:
     """A cheap summary of all that `observe` would find, so that it is called only after a change.
 
-    `repositories`, and the configs of `world`, are shared by every quarantine of one look.
+    `repositories`, and the configs of `context`, are shared by every quarantine of one look.
     """
-    assert world.triton and world.is_replaced
-    settings, configs, ensembles = world.settings, world.triton.configs, repositories.ensembles
+    assert context.triton and context.is_replaced
+    settings, configs, ensembles = context.settings, context.triton.configs, repositories.ensembles
     members = {name: file.members for name, file in ensembles.items()}
     configs.reread((record.model, *record.status.ensembles))
     names = sorted(_related(record, with_members(ensembles_above(record.model, members), members), configs))
@@ -170,5 +170,5 @@ def fingerprint(record: Quarantine, world: World, repositories: Repositories) ->
     entries = (entry for name in names for entry in configs.entries.get(name, ()))
     broken = (file for file in ensembles.values() if file.unreadable or file.unparsed)
     files = ((path, stamp(path)) for path in paths)
-    seen = *served, *entries, *broken, *files, *filter(world.is_replaced, names)
-    return hash((record.desired, record.measure, seen, world.may_be_new))
+    seen = *served, *entries, *broken, *files, *filter(context.is_replaced, names)
+    return hash((record.desired, record.mitigation, seen, context.may_be_new))

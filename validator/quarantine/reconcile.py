@@ -14,12 +14,12 @@ from validator.core.paths import url_of
 from validator.core.text import naming
 from validator.quarantine.effects.container import RestartFailed, restart
 from validator.quarantine.effects.perform import perform
-from validator.quarantine.effects.validation import vetted
-from validator.quarantine.observe import World, observe
+from validator.quarantine.effects.validation import validated
+from validator.quarantine.observe import Context, observe
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.actions import SOON, Action, Done, KeepEdit, Restart, Settle
 from validator.quarantine.rules.decide import next_action
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.progress import pending
 from validator.state.history.recorder import Recorder
 from validator.state.journal import recover
@@ -44,11 +44,11 @@ def changing(store: Store, wait: float) -> Iterator[LockedState]:
         yield locked
 
 
-def prepare(record: Quarantine, state: State, world: World) -> Change:
+def prepare(record: Quarantine, state: State, context: Context) -> Diff:
     """The change that would put `wanted` in force. Raises `Refused` where that is not safe, and saves nothing."""
-    record = replace(record, key=key_for(world.settings, record.model, record.key))
-    record = policy.attempting(record, record.desired.wanted).with_applied(vetted="")
-    change = _in_full_view(record, state, world)
+    record = replace(record, key=key_for(context.settings, record.model, record.key))
+    record = policy.attempting(record, record.desired.wanted).with_applied(validated="")
+    change = _in_full_view(record, state, context)
     # Only in explicit mode can we learn whether a plan that replaced the faulty one is being served.
     if record.desired.by_hand and (change.seen.mode == "explicit" or not change.seen.doubted):
         record = policy.about(record, hashes_of(change.engines))
@@ -56,18 +56,20 @@ def prepare(record: Quarantine, state: State, world: World) -> Change:
     record = record.with_desired(versions=tuple(sorted({*record.desired.versions, *served})))
     # Gross errors call for a cap of 1 whether or not the engine takes a single row.
     is_guess = any(each.result.gross_errors for each in state.engines if each.key.model == record.model)
-    record = vetted(Change(record, change.seen, world.settings), world.triton, not (record.desired.by_hand or is_guess))
-    return observe(record, state, world)
+    record = validated(
+        Diff(record, change.seen, context.settings), context.triton, not (record.desired.by_hand or is_guess)
+    )
+    return observe(record, state, context)
 
 
-def _in_full_view(record: Quarantine, state: State, world: World) -> Change:
-    change = observe(record, state, world)
+def _in_full_view(record: Quarantine, state: State, context: Context) -> Diff:
+    change = observe(record, state, context)
     if change.seen.outage:
         raise BucketOutage(change.seen.outage)
     return change
 
 
-def whom_it_hits(change: Change, recorder: Recorder | None) -> list[str]:
+def whom_it_hits(change: Diff, recorder: Recorder | None) -> list[str]:
     """For a cap that is about to be made. Afterwards the statistics are gone, and refusals are counted nowhere."""
     wanted = change.record.desired.wanted
     above = change.in_triton.ensembles
@@ -75,60 +77,62 @@ def whom_it_hits(change: Change, recorder: Recorder | None) -> list[str]:
     return impact.sentences(can_split=not (change.file and url_of(change.file.folder))) if impact else []
 
 
-def impose(record: Quarantine, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
-    locked.audit(record.model, f"quarantine: {record.measure}", record.desired.reason)
-    if world.triton:  # A model that never ran may have become an ensemble unseen, and Triton would drop it.
-        world.triton.configs.forget()
-    return reconcile(record, locked, world, patient)
+def apply(record: Quarantine, locked: LockedState, context: Context, patient: bool = False) -> Reconciled:
+    locked.audit(record.model, f"quarantine: {record.mitigation}", record.desired.reason)
+    if context.triton:  # A model that never ran may have become an ensemble unseen, and Triton would drop it.
+        context.triton.configs.forget()
+    return reconcile(record, locked, context, patient)
 
 
-def lift(record: Quarantine, why: str, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
+def release(record: Quarantine, why: str, locked: LockedState, context: Context, patient: bool = False) -> Reconciled:
     # Refuses, before anything is recorded, a config that no longer parses.
-    _in_full_view(record, locked.state, world).diff()
+    _in_full_view(record, locked.state, context).as_text()
     locked.audit(record.model, "release by force" if record.desired.phase == "forced" else "release", why)
-    return reconcile(record, locked, world, patient)
+    return reconcile(record, locked, context, patient)
 
 
-def reconcile(record: Quarantine, locked: LockedState, world: World, patient: bool = False) -> Reconciled:
+def reconcile(record: Quarantine, locked: LockedState, context: Context, patient: bool = False) -> Reconciled:
     """Raises `Rejected` after rolling back. With `patient`, it also waits for a Triton that may be polling."""
-    if world.triton and not world.settings.dry_run:
-        record = record.with_applied(explicit=world.triton.explicit)
-    record = locked.put(replace(record, key=key_for(world.settings, record.model, record.key)))
+    if context.triton and not context.settings.dry_run:
+        record = record.with_applied(explicit=context.triton.explicit)
+    record = locked.put(replace(record, key=key_for(context.settings, record.model, record.key)))
     try:
-        return _converge(record, locked, world, patient)
+        return _converge(record, locked, context, patient)
     except Rejected as rejection:
-        if world.settings.dry_run:
+        if context.settings.dry_run:
             raise
         locked.audit(record.model, "roll back", str(rejection))
         was_releasing = record.is_releasing
         record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
         if isinstance(rejection, OtherEngine) and rejection.model == record.model:
-            unserved = observe(record, locked.state, world).engines.values()
+            unserved = observe(record, locked.state, context).engines.values()
             record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
         blamed = record.desired.engines
         if was_releasing and blamed:  # The full limit is our doing, not a deployment, so a new engine is capped again.
-            record = policy.about(record, observe(record, locked.state, world).seen.engines.values())
+            record = policy.about(record, observe(record, locked.state, context).seen.engines.values())
         locked.put(record)
-        if isinstance(rejection, _DidNotStart) and world.triton:
-            record = _converge(record, locked, replace(world, triton=None), patient).record
-            locked.audit(record.model, f"restart the container {world.settings.restart_container}", "it is rolled back")
-            restart(world.settings, world.triton.server)
-        record = _converge(record, locked, replace(world, may_be_new=False), patient).record
+        if isinstance(rejection, _DidNotStart) and context.triton:
+            record = _converge(record, locked, replace(context, triton=None), patient).record
+            locked.audit(
+                record.model, f"restart the container {context.settings.restart_container}", "it is rolled back"
+            )
+            restart(context.settings, context.triton.server)
+        record = _converge(record, locked, replace(context, may_be_new=False), patient).record
         if was_releasing:
             locked.put(record.with_desired(engines=blamed))
         raise
 
 
-def _converge(record: Quarantine, locked: LockedState, world: World, patient: bool) -> Reconciled:
+def _converge(record: Quarantine, locked: LockedState, context: Context, patient: bool) -> Reconciled:
     done: list[Action] = []
     lagged = False
     while True:
-        change = observe(record, locked.state, world)
-        lagged = lagged or (world.mode == "auto" and bool(change.lagging))
+        change = observe(record, locked.state, context)
+        lagged = lagged or (context.mode == "auto" and bool(change.lagging))
         step = next_action(change, done, time.time())
         if isinstance(step, Action):
             done.append(step)
-            failure = _take(step, change, locked, world)
+            failure = _take(step, change, locked, context)
             record = locked.saved(record)
             if failure is None:
                 continue
@@ -138,41 +142,41 @@ def _converge(record: Quarantine, locked: LockedState, world: World, patient: bo
             break
         time.sleep(SOON)
     followed = lagged and record.status.effect == "served" and not any(isinstance(each, Restart) for each in done)
-    if world.mode == "poll" or (world.mode == "auto" and followed and not world.settings.dry_run):
+    if context.mode == "poll" or (context.mode == "auto" and followed and not context.settings.dry_run):
         record = locked.put(record.with_applied(polled=True))
     if record.desired.phase == "released" and record.status.effect != "pending":
         locked.drop(record)
     return Reconciled(record, step.requeue_after)
 
 
-def _take(action: Action, change: Change, locked: LockedState, world: World) -> Done | None:
+def _take(action: Action, change: Diff, locked: LockedState, context: Context) -> Done | None:
     """Returns a status if the action cannot be taken."""
-    if world.settings.dry_run and not isinstance(action, KeepEdit | Settle):
+    if context.settings.dry_run and not isinstance(action, KeepEdit | Settle):
         command = _as_asked(change.record)
         advice = "it stays on" if change.record.is_only_cache else f"run `triton-validator {command}` to finish this"
         stopped = pending(change, f"The sidecar is a dry run, so {advice}.")
         return Done(replace(stopped.status, proposal=change.patches() if change.record.held else {}))
     locked.put(action.intent(change.record, time.time()))
     if isinstance(action, Restart):
-        return _restart(action, change, locked, world)
-    perform(action, change, locked, world.triton)
+        return _restart(action, change, locked, context)
+    perform(action, change, locked, context.triton)
     return None
 
 
 def _as_asked(record: Quarantine) -> str:
     if not record.held:
         return naming(record.model, "release")
-    measure = record.desired.wanted
-    limit = ["--max-batch-size", str(measure.limit)] * (measure.action in LIMITING)
-    return naming(record.model, "quarantine", "--action", measure.action, *limit)
+    mitigation = record.desired.wanted
+    limit = ["--max-batch-size", str(mitigation.limit)] * (mitigation.action in LIMITING)
+    return naming(record.model, "quarantine", "--action", mitigation.action, *limit)
 
 
-def _restart(action: Restart, change: Change, locked: LockedState, world: World) -> Done | None:
-    container, before = world.settings.restart_container or "", locked.state.restarts
+def _restart(action: Restart, change: Diff, locked: LockedState, context: Context) -> Done | None:
+    container, before = context.settings.restart_container or "", locked.state.restarts
     locked.audit(action.model, f"restart the container {container}", "mode none reads configs only at start")
     locked.update(restarts={**before, container: time.time()})
     try:
-        if world.triton and not restart(world.settings, world.triton.server):
+        if context.triton and not restart(context.settings, context.triton.server):
             raise _DidNotStart(f"Triton did not start with the change; see the log of {container}")
     except RestartFailed as error:
         locked.update(restarts=before)

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from validator.core.errors import Refused
 from validator.core.results import ModelResult, Verdict
 from validator.core.text import naming
-from validator.quarantine.observe import World, observe
-from validator.quarantine.reconcile import impose, lift, prepare, reconcile, whom_it_hits
+from validator.quarantine.observe import Context, observe
+from validator.quarantine.reconcile import apply, prepare, reconcile, release, whom_it_hits
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.release import stale_caches
 from validator.state.history.recorder import Recorder
 from validator.state.keys import key_for
-from validator.state.record import LIMITING, EngineRecord, Inaction, Measure, Quarantine
+from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine
 from validator.state.store import LockedState
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Checked:
     """Those that stand."""
     spoilt: Collection[str] = ()
     """The versions whose response cache may be stale."""
-    ends_trial: bool = True
+    is_final: bool = True
     """A new engine that these verdicts do not prove right gets no further check."""
     is_of_copy: bool = False
     """Of private copies at full size, which have proved the engines right."""
@@ -44,20 +44,25 @@ class Synced:
     """As it was left."""
     requeue_after: float | None = None
     inaction: Inaction | None = None
-    """Where the verdicts call for a measure. Otherwise `why_served` says why nothing was done."""
+    """Where the verdicts call for a mitigation. Otherwise `why_served` says why nothing was done."""
     compared_engines: bool = False
     became_ensemble: bool = False
 
 
 class Sync:
     def __init__(
-        self, name: str, engines: Sequence[EngineRecord], locked: LockedState, world: World, recorder: Recorder | None
+        self,
+        name: str,
+        engines: Sequence[EngineRecord],
+        locked: LockedState,
+        context: Context,
+        recorder: Recorder | None,
     ) -> None:
-        self._name, self._engines, self._locked, self._world = name, engines, locked, world
-        self._settings, self._recorder = world.settings, recorder
+        self._name, self._engines, self._locked, self._context = name, engines, locked, context
+        self._settings, self._recorder = context.settings, recorder
 
     def run(self, record: Quarantine | None, checked: Checked | None) -> Synced:
-        if record and record.measure:
+        if record and record.mitigation:
             self._expect_reload()
         if record and any(engine.current for engine in self._engines):
             record = record.with_desired(had_fault=True)
@@ -67,7 +72,7 @@ class Sync:
             return self._release(record, "a private copy of the new engine is right at full size")
         name, verdicts, faults = self._name, checked.verdicts, [engine.result for engine in self._engines]
         wanted = policy.desired(record, verdicts, self._settings.for_model(name), faults)
-        if isinstance(wanted, Measure):
+        if isinstance(wanted, Mitigation):
             asked = policy.wanting_for(record, key_for(self._settings, name), wanted, verdicts, time.time())
             return (
                 Synced(record, None, self._rehearse(asked)) if self._settings.dry_run else self._tighten(asked, record)
@@ -78,30 +83,32 @@ class Sync:
         elif record and wanted == "release":
             return self._release(record, "the engine now served is right at full size", checked.spoilt)
         elif record and wanted == "undo":
-            return self._lift(record, "the engine is wrong under the cap too, so the cap only refuses clients")
+            return self._end(record, "the engine is wrong under the cap too, so the cap only refuses clients")
         elif record:
-            return self._keep(policy.blaming(record, verdicts, checked.ends_trial, faults) if record.held else record)
+            return self._keep(policy.blaming(record, verdicts, checked.is_final, faults) if record.held else record)
         if not checked.spoilt or any(each.verdict.faulty for each in verdicts):
             return Synced(None)
         why = "another engine has replaced a faulty one"
-        unheld = policy.wanting(None, key_for(self._settings, name), Measure("uncache"), why, time.time())
+        unheld = policy.wanting(None, key_for(self._settings, name), Mitigation("uncache"), why, time.time())
         return self._turn_caches_off(unheld, why, checked.spoilt) or Synced(None)
 
     def _without_check(self, record: Quarantine) -> Synced:
         """An ensemble in the engine's place gets no check under this name, and a cache's new version needs none."""
         if record.desired.phase != "released":
-            became_ensemble = observe(record, self._locked.state, self._world).became_ensemble
-            if became_ensemble or (record.is_only_cache and record.measure):
+            became_ensemble = observe(record, self._locked.state, self._context).became_ensemble
+            if became_ensemble or (record.is_only_cache and record.mitigation):
                 return replace(self._release(record, policy.BECAME_ENSEMBLE), became_ensemble=became_ensemble)
         return self._keep(record, may_retry=False)
 
     def _keep(self, record: Quarantine, may_retry: bool = True) -> Synced:
         """A quarantine by hand that Triton once rejected is tried again now and then."""
         is_due = record.held and record.desired.by_hand and time.time() >= record.applied.retry_at
-        if may_retry and is_due and not (record.measure or self._settings.dry_run):
-            return Synced(*impose(prepare(record, self._locked.state, self._world).record, self._locked, self._world))
-        if record.measure or record.status.effect == "pending":
-            return Synced(*reconcile(record, self._locked, self._world))
+        if may_retry and is_due and not (record.mitigation or self._settings.dry_run):
+            return Synced(
+                *apply(prepare(record, self._locked.state, self._context).record, self._locked, self._context)
+            )
+        if record.mitigation or record.status.effect == "pending":
+            return Synced(*reconcile(record, self._locked, self._context))
         return Synced(self._locked.put(record))
 
     def _tighten(self, asked: Quarantine, before: Quarantine | None) -> Synced:
@@ -112,18 +119,18 @@ class Sync:
         try:
             policy.require_curable(wanted)
             most = self._settings.max_quarantines_per_hour
-            is_known = asked.measure and before and before.holds_engine
+            is_known = asked.mitigation and before and before.holds_engine
             started = state.started if is_known else policy.with_one_more(state.started, most, now)
-            change = prepare(asked, state, self._world)
+            change = prepare(asked, state, self._context)
         except Refused as refusal:
             if (obstacle := f"{wanted.action} refused: {refusal}.") != asked.applied.obstacle:
                 self._locked.audit(self._name, "alert only", obstacle)
             # An ONNX file takes long to try, and everything else no time at all.
             retry_at = now + policy.RETRY_SECONDS * (wanted.action == "fallback")
             return replace(self._keep(asked.with_applied(obstacle=obstacle, retry_at=retry_at)), inaction=Inaction())
-        log.warning("quarantining %s: %s. %s", self._name, change.record.measure, self._effects(change))
+        log.warning("quarantining %s: %s. %s", self._name, change.record.mitigation, self._effects(change))
         self._expect_reload()
-        record, requeue_after = impose(change.record, self._locked, self._world)
+        record, requeue_after = apply(change.record, self._locked, self._context)
         self._locked.update(started=started)
         return Synced(record, requeue_after, Inaction(), record.applied.explicit and record.status.effect == "served")
 
@@ -131,10 +138,10 @@ class Sync:
         wanted, change = asked.desired.wanted, None
         try:
             policy.require_curable(wanted)
-            change = prepare(asked, self._locked.state, self._world)
+            change = prepare(asked, self._locked.state, self._context)
             if wanted.action == "cap" and change.served and not change.is_outstanding:
                 return Inaction("Its own config caps it.")
-            why, diff = f"This is a dry run, so the {wanted} is not applied.", change.diff()
+            why, diff = f"This is a dry run, so the {wanted} is not applied.", change.as_text()
             inaction = Inaction(why, wanted.action, change.patches())
         except Refused as refusal:
             inaction, diff = Inaction(f"{wanted.action} refused: {refusal}.", wanted.action), ""
@@ -148,33 +155,33 @@ class Sync:
     def _release(self, record: Quarantine, why: str, spoilt: Collection[str] = ()) -> Synced:
         if synced := self._turn_caches_off(record, why, {*spoilt, *record.desired.versions * record.holds_engine}):
             return synced
-        return self._lift(record, "no cache can hold the faulty engine's answers" if record.is_only_cache else why)
+        return self._end(record, "no cache can hold the faulty engine's answers" if record.is_only_cache else why)
 
-    def _lift(self, record: Quarantine, why: str) -> Synced:
+    def _end(self, record: Quarantine, why: str) -> Synced:
         log.info("the quarantine of %s is over: %s", self._name, why)
-        return Synced(*lift(policy.released(record), why, self._locked, self._world))
+        return Synced(*release(policy.released(record), why, self._locked, self._context))
 
     def _turn_caches_off(self, record: Quarantine, why: str, spoilt: Collection[str]) -> Synced | None:
         """Ends all else of the quarantine. None if no cache can be stale."""
-        change = observe(record, self._locked.state, self._world)
+        change = observe(record, self._locked.state, self._context)
         if not (stale := stale_caches(change, spoilt)):
             return None
         asked = policy.without_caches(record, stale, hashes_of(change.engines), why, time.time())
-        if asked.desired.wanted != record.measure:
-            asked = prepare(asked, self._locked.state, self._world).record
+        if asked.desired.wanted != record.mitigation:
+            asked = prepare(asked, self._locked.state, self._context).record
             self._locked.audit(self._name, "release, with the response cache off", why)
-        return Synced(*reconcile(asked, self._locked, self._world))
+        return Synced(*reconcile(asked, self._locked, self._context))
 
     def _expect_reload(self) -> None:
         if self._recorder and not self._settings.dry_run:
             self._recorder.expect_reload(self._name)
 
-    def _effects(self, change: Change) -> str:
+    def _effects(self, change: Diff) -> str:
         return " ".join([*change.plan.notes, *whom_it_hits(change, self._recorder)])
 
 
 def why_served(engine: EngineRecord, record: Quarantine | None) -> Inaction:
-    """Of an engine whose verdict calls for no further measure."""
+    """Of an engine whose verdict calls for no further mitigation."""
     name, verdict = engine.key.model, engine.result.verdict
     if not verdict.faulty:
         forget = naming(name, "release", "--forget")

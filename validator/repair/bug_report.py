@@ -14,7 +14,7 @@ from validator.core.results import Evidence, Verdict
 from validator.core.tensors import BFLOAT16, Tensors
 from validator.engines.recipe import build_command, write_recipe
 from validator.repair.files import export_like, make_output_folder, read_graph
-from validator.repair.trial import Finding
+from validator.repair.trial import TrialResult
 from validator.repair.variants import Attempt, VariantBuilder
 from validator.report import replay
 from validator.report.privacy import create, holds_samples
@@ -27,7 +27,9 @@ _SPECIALISED = (
 )
 
 
-def write_bug_report(builder: VariantBuilder, smallest: Attempt, finding: Finding, headline: str, output: Path) -> None:
+def write_bug_report(
+    builder: VariantBuilder, smallest: Attempt, finding: TrialResult, headline: str, output: Path
+) -> None:
     make_output_folder(output)
     export_like(builder.problem.onnx_path, smallest.onnx_path, output / _GRAPH)
     write_recipe(output / "recipe.json", _GRAPH, smallest.problem.options, builder.compiler.toolchain)
@@ -49,7 +51,7 @@ def code(text: str) -> str:
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
-def _markdown(builder: VariantBuilder, smallest: Attempt, finding: Finding, headline: str) -> str:
+def _markdown(builder: VariantBuilder, smallest: Attempt, finding: TrialResult, headline: str) -> str:
     toolchain, result, model = builder.compiler.toolchain, finding.result, read_graph(smallest.onnx_path)
     when = "in a batch, and right ones alone" if result.verdict is Verdict.BATCH_DIVERGENT else "at every batch size"
     reference = f"ONNX Runtime ({result.reference.provider})" if result.reference else "the same samples sent alone"
@@ -81,7 +83,7 @@ def _markdown(builder: VariantBuilder, smallest: Attempt, finding: Finding, head
     return "\n\n".join(sections) + "\n"
 
 
-def _replay(builder: VariantBuilder, finding: Finding) -> list[str]:
+def _replay(builder: VariantBuilder, finding: TrialResult) -> list[str]:
     """Polygraphy cannot ask for the specialised kernels, so it would pass an engine that is wrong only with those."""
     if (evidence := finding.result.evidence) is None or finding.loader:
         return []

@@ -16,7 +16,7 @@ from validator.repair.patch import HALF_TYPES
 from validator.repair.problem import has_type
 from validator.repair.result import SearchResult, finding_json, without_search
 from validator.repair.search import Search, acceptable_error, alternatives, size_of
-from validator.repair.trial import Finding
+from validator.repair.trial import TrialResult
 from validator.repair.variants import Attempt, VariantBuilder
 
 _AS_FAST = 0.95
@@ -61,7 +61,7 @@ def _right(builder: VariantBuilder) -> list[Attempt]:
     return [attempt for attempt in healthy if (attempt.error or 0) <= limit]
 
 
-def _finalists(builder: VariantBuilder, fault: Finding) -> tuple[str | None, list[Attempt]]:
+def _finalists(builder: VariantBuilder, fault: TrialResult) -> tuple[str | None, list[Attempt]]:
     """Why the search ended early, if it did, and the engines worth timing."""
     stopped, found = None, []
     try:
@@ -74,7 +74,7 @@ def _finalists(builder: VariantBuilder, fault: Finding) -> tuple[str | None, lis
     return stopped, [attempt for attempt in right if attempt.change in found][:_MOST_FINALISTS] or right[:1]
 
 
-def _search(builder: VariantBuilder, fault: Finding) -> list[Change]:
+def _search(builder: VariantBuilder, fault: TrialResult) -> list[Change]:
     def heals(changes: Sequence[Change]) -> list[bool]:
         builder.attempt(changes)
         right = {attempt.change for attempt in _right(builder)}
@@ -92,7 +92,9 @@ def _search(builder: VariantBuilder, fault: Finding) -> list[Change]:
     return search.run(builder.tensors(), others)
 
 
-def _choose(builder: VariantBuilder, as_built: Attempt, fault: Finding, finalists: Sequence[Attempt]) -> Winner | None:
+def _choose(
+    builder: VariantBuilder, as_built: Attempt, fault: TrialResult, finalists: Sequence[Attempt]
+) -> Winner | None:
     ranked = [Winner(attempt) for attempt in sorted(finalists, key=_extra_output)]
     with contextlib.suppress(Stopped):
         ranked = _by_speed(builder, as_built, fault, ranked) if ranked else []
@@ -106,7 +108,7 @@ def _choose(builder: VariantBuilder, as_built: Attempt, fault: Finding, finalist
     return None
 
 
-def _by_speed(builder: VariantBuilder, as_built: Attempt, fault: Finding, untimed: list[Winner]) -> list[Winner]:
+def _by_speed(builder: VariantBuilder, as_built: Attempt, fault: TrialResult, untimed: list[Winner]) -> list[Winner]:
     limit, safe = builder.problem.max_batch_size, fault.result.safe_batch_size
     runs = [*((each.attempt, limit) for each in untimed), (as_built, limit), *([(as_built, safe)] if safe else [])]
     if (speeds := builder.time(runs)) is None:
@@ -120,7 +122,7 @@ def _extra_output(attempt: Attempt) -> tuple[bool, int]:
     return not attempt.change.slim, size_of(attempt.change.marks)
 
 
-def _unrepaired(builder: VariantBuilder, fault: Finding, stopped: str | None) -> SearchResult:
+def _unrepaired(builder: VariantBuilder, fault: TrialResult, stopped: str | None) -> SearchResult:
     tried = len(builder.attempts) - 1
     advice = "raise --time-limit" if stopped else "run `locate` for a bug report, or try another TensorRT version"
     message = (
@@ -134,7 +136,7 @@ def _unrepaired(builder: VariantBuilder, fault: Finding, stopped: str | None) ->
 
 
 def _deliver(
-    builder: VariantBuilder, winner: Winner, finding: Finding, fault: Finding, output: Path, stopped: str | None
+    builder: VariantBuilder, winner: Winner, finding: TrialResult, fault: TrialResult, output: Path, stopped: str | None
 ) -> SearchResult:
     problem, toolchain, change = winner.attempt.problem, builder.compiler.toolchain, winner.attempt.change
     extras = [spec.name for spec in finding.signature.outputs if spec.name not in problem.output_names]

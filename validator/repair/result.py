@@ -13,7 +13,7 @@ from validator.core.results import Verdict
 from validator.core.results_json import result_json
 from validator.repair.files import read_graph
 from validator.repair.problem import has_type
-from validator.repair.trial import Finding
+from validator.repair.trial import TrialResult
 from validator.repair.variants import VariantBuilder
 
 _SCHEMA = 1
@@ -54,7 +54,7 @@ class SearchResult:
         }
 
 
-def finding_json(finding: Finding | None, builder: VariantBuilder) -> dict[str, Any] | None:
+def finding_json(finding: TrialResult | None, builder: VariantBuilder) -> dict[str, Any] | None:
     """The reference ran from a scratch copy, so it is given the name of the user's file."""
     if finding is None:
         return None
@@ -64,7 +64,7 @@ def finding_json(finding: Finding | None, builder: VariantBuilder) -> dict[str, 
     )
 
 
-def without_search(finding: Finding, builder: VariantBuilder) -> SearchResult | None:
+def without_search(finding: TrialResult, builder: VariantBuilder) -> SearchResult | None:
     """The outcome if the engine as built shows no miscompile to work on."""
     result, toolchain = finding.result, builder.compiler.toolchain
     reason = result.one_line.replace(str(builder.staged), str(builder.problem.onnx_path))

@@ -48,14 +48,14 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Finding:
+class TrialResult:
     result: ModelResult
     signature: Signature
     """The engine's, as a config declares it."""
     loader: int
 
 
-def build_and_judge(trial: Trial) -> Finding:
+def build_and_judge(trial: Trial) -> TrialResult:
     if not trial.plan.exists():
         trial.compiler.build(trial.onnx_path, trial.problem.options, trial.plan, trial.plan.with_name("timing.cache"))
     settings = trial.problem.settings
@@ -71,7 +71,7 @@ def build_and_judge(trial: Trial) -> Finding:
     return finding
 
 
-def _judge(trial: Trial, loader: int, reference: Reference) -> Finding:
+def _judge(trial: Trial, loader: int, reference: Reference) -> TrialResult:
     problem, served = trial.problem, trial.problem.served
     engine = trial.compiler.loaders[loader](trial.plan.read_bytes())
     signature = as_declared(engine.signature, problem.max_batch_size)
@@ -82,7 +82,7 @@ def _judge(trial: Trial, loader: int, reference: Reference) -> Finding:
         options = CheckOptions(counts_predictions=trial.counts_predictions)
         result = check_engine(served.name, served.version, declared, engine, reference, problem.settings, options)
     evidence = result.evidence if trial.keep_evidence else None
-    return Finding(replace(result, evidence=evidence, measurements=()), signature, loader)
+    return TrialResult(replace(result, evidence=evidence, measurements=()), signature, loader)
 
 
 def rows_per_second(

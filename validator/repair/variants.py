@@ -24,7 +24,7 @@ from validator.repair.patch import patch
 from validator.repair.problem import Problem
 from validator.repair.screening import Failure
 from validator.repair.starts import started_at
-from validator.repair.trial import Finding, Trial, build_and_judge, rows_per_second
+from validator.repair.trial import Trial, TrialResult, build_and_judge, rows_per_second
 
 _PATIENCE = 10
 """An attempt may take this many times as long as the unchanged engine took."""
@@ -43,7 +43,7 @@ class Attempt:
     """With this variant's own inputs and settings."""
     nodes: int
     seconds: float = 0.0
-    finding: Finding | None = None
+    finding: TrialResult | None = None
     failure: str = ""
     """Why there is no finding."""
 
@@ -88,7 +88,7 @@ class VariantBuilder:
         self.staged = scratch / "source.onnx"
         write_model(read_whole(problem.onnx_path), self.staged, weights_apart=True)
 
-    def confirm(self) -> tuple[Attempt, Finding]:
+    def confirm(self) -> tuple[Attempt, TrialResult]:
         """Build and judge the engine as the user does."""
         self.say(f"building {self.problem.onnx_path.name} with {self.compiler.toolchain}")
         attempt = self._attempt(AS_BUILT)

@@ -42,7 +42,7 @@ class Listing:
         proposed: dict[str, str] = {}
         for _, proposal in sorted(proposals, key=lambda each: -each[0]):
             proposed |= proposal
-        keys = [record.key for record in self._records if record.measure and record.measure.adds_files]
+        keys = [record.key for record in self._records if record.mitigation and record.mitigation.adds_files]
         folders = [Path(key.repository, key.model) for key in keys]
         patches = {edit.path: upstream_patch(edit) for edit in self._edits if edit.path not in proposed} | proposed
         return "".join(patch for path, patch in patches.items() if not any(map(Path(path).is_relative_to, folders)))
@@ -52,7 +52,7 @@ def _entry(record: Quarantine) -> dict[str, Any]:
     desired = record.desired
     return {
         **asdict(status_of(record)),
-        "max_batch_size": (record.measure and record.measure.limit) or None,
+        "max_batch_size": (record.mitigation and record.mitigation.limit) or None,
         "original_max_batch_size": record.applied.original_limit or None,
         "reason": desired.reason,
         "since": timestamp(desired.since),
@@ -79,7 +79,7 @@ def _finding_entry(engine: EngineRecord) -> dict[str, Any]:
 
 def _paragraph(record: Quarantine) -> str:
     status, desired, applied = status_of(record), record.desired, record.applied
-    held = "release with the response cache off" if record.is_only_cache else str(record.measure or desired.wanted)
+    held = "release with the response cache off" if record.is_only_cache else str(record.mitigation or desired.wanted)
     what = {"held": held, "released": "release", "forced": "forced release"}
     standing = "PENDING" if status.pending else "in effect" if record.status.effect == "served" else "not loaded"
     rows = {

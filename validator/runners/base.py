@@ -14,7 +14,7 @@ class AsSent(Enum):
 
     SURE = 4
     LIKELY = 2
-    """Unless a burst of clients slipped in between its fences, and another ran at its size."""
+    """Unless a burst of clients slipped in between its guards, and another ran at its size."""
     POSSIBLY = 1
     """Something ran at its size, and something at a larger one."""
     MERGED = 0
@@ -54,7 +54,7 @@ class MergingRunner(Runner, Protocol):
     most_together: int
     """How many requests of ours its batcher may hold at once. 0 if it merges none."""
 
-    def infer_together(self, requests: Sequence[Tensors], blockers: int) -> Reply:
+    def infer_together(self, requests: Sequence[Tensors], least_ahead: int) -> Reply:
         """Send them at once, behind up to this many full batches. It is `MERGED` if any surely shared an execution."""
 
 

@@ -65,7 +65,7 @@ class _Stage(Stage):
 
 
 class PipelineRunner:
-    """It sends no fences, which the first step would pull apart, and no priority, since each member has its own."""
+    """It sends no guards, which the first step would pull apart, and no priority, since each member has its own."""
 
     def __init__(
         self, server: TritonServer, model: ServedModel, memories: Mapping[tuple[str, str], ClientMemory]
@@ -93,7 +93,7 @@ class PipelineRunner:
 
     def infer_on(self, model: ServedModel, inputs: Tensors) -> Reply:
         """A reference may share members with the pipeline, and must not pass for a client there."""
-        # A single row is the yardstick for batches, so a client's longer one must not have padded its answer.
+        # Batches are compared with single rows, so a client's longer one must not have padded its answer.
         must_run_alone = _rows(model, inputs) == 1 and any(VARIABLE in each.dims for each in model.config.output)
         for earlier in range(_TRIES_TO_RUN_ALONE):
             started, reply = time.monotonic(), self._send(model, [inputs])
@@ -102,7 +102,7 @@ class PipelineRunner:
             time.sleep(random.uniform(0, 2) * (time.monotonic() - started))  # Uneven, to fall out of step with clients.
         raise Unsafe(f"the members of {model.name} merged every single row of ours with clients' requests")
 
-    def infer_together(self, requests: Sequence[Tensors], blockers: int) -> Reply:
+    def infer_together(self, requests: Sequence[Tensors], least_ahead: int) -> Reply:
         if any(stage.clients.largest_batch for stage in self._stages.values()):
             raise Unsafe("clients would not bear several requests at once")
         return self._send(self.model, requests)

@@ -84,8 +84,8 @@ def _open(
 def _shadow(
     host: TritonServer, model: ServedModel, settings: Settings, path: Path | None, file: CachedReference | None
 ) -> ShadowReference:
-    fence_bytes = request_byte_limit(settings.max_request_bytes)
-    return ShadowReference(host, model, path, file and as_served(file, model.config), fence_bytes)
+    guard_bytes = request_byte_limit(settings.max_request_bytes)
+    return ShadowReference(host, model, path, file and as_served(file, model.config), guard_bytes)
 
 
 def _second_triton(stack: ExitStack, settings: Settings) -> TritonServer:

@@ -35,9 +35,9 @@ class ShadowReference:
         model: ServedModel,
         onnx_path: Path | None = None,
         file: Roundable | None = None,
-        fence_bytes: int = 0,
+        guard_bytes: int = 0,
     ) -> None:
-        self.server, self.model, self._file, self._fence_bytes = server, model, file, fence_bytes
+        self.server, self.model, self._file, self._guard_bytes = server, model, file, guard_bytes
         config, parts = model.config, (model, *model.members)
         is_engine = bool(model.engines) if model.members else uses_tensorrt(config) or not is_onnx(config)
         source = f"model {model.name} v{model.version} on {server.address}"
@@ -46,7 +46,7 @@ class ShadowReference:
         """It may be wrong in batches, and its batcher may put our request into one."""
         self._caches = any(part.config.response_cache.enable for part in parts)
         self._may_be_overtaken = self._caches or instance_count(config) > 1
-        """By its fence. A client's lone request then passes for ours if that is counted late, so it takes two."""
+        """By its guard. A client's lone request then passes for ours if that is counted late, so it takes two."""
         self._answers: dict[bytes, Reply] = {}
         """To questions that its response cache would answer from now on."""
         self._gave_up = False
@@ -108,9 +108,9 @@ class ShadowReference:
         runner = (
             PipelineRunner(server, model, {})
             if model.members
-            else TritonRunner(server, model.config, model.version, self._fence_bytes, ClientMemory(), False)
+            else TritonRunner(server, model.config, model.version, self._guard_bytes, ClientMemory(), False)
         )
-        runner.has_clients_to_join(look_closely=True)  # So that the first question has its fences too.
+        runner.has_clients_to_join(look_closely=True)  # So that the first question has its guards too.
         return runner
 
 

@@ -24,7 +24,7 @@ _STARVED_SECONDS = 2.0
 _HUNGRY_SECONDS = 0.25
 """At such a wait for each probe, a fault would be served for a minute before its cap."""
 _LEAST_SHARE_HELD = 0.4
-_FENCES = 2
+_GUARDS = 2
 _TOO_MANY = "clients would not bear several requests at once"
 _Shape = tuple[tuple[int, ...], ...]
 
@@ -35,13 +35,13 @@ class TritonRunner:
         server: TritonServer,
         config: ModelConfig,
         version: str,
-        fence_bytes: int,
+        guard_bytes: int,
         memory: ClientMemory,
         must_get_through: bool,
     ) -> None:
-        """`fence_bytes` is the most that a full batch, or its reply, may have if it is to serve as a fence."""
+        """`guard_bytes` is the most that a full batch, or its reply, may have if it is to serve as a guard."""
         self._server, self._name, self._version = server, config.name, version
-        self._limit, self._fence_bytes = int(config.max_batch_size), fence_bytes
+        self._limit, self._guard_bytes = int(config.max_batch_size), guard_bytes
         self._stage = Stage(server, config, version, memory)
         self._policy, self._must_get_through = self._stage.policy, must_get_through
         self._caches = bool(config.response_cache.enable)
@@ -52,7 +52,7 @@ class TritonRunner:
         self._reply_bytes: dict[object, int] = {}
         self._sent: set[bytes] = set()
         """What the response cache now holds of ours. Beside clients, the statistics cannot show whose a hit was."""
-        self._fences_held: list[bool] = []
+        self._guards_held: list[bool] = []
         self._instances, self.overlap_at_limit = instance_count(config), self._policy.merges
         self.holds_requests, self.most_together = self._policy.delay > 0, most_together(self._policy)
 
@@ -62,11 +62,11 @@ class TritonRunner:
     def infer_apart(self, inputs: Tensors) -> Reply:
         return self._probe(inputs, apart=True)
 
-    def infer_together(self, requests: Sequence[Tensors], blockers: int) -> Reply:
+    def infer_together(self, requests: Sequence[Tensors], least_ahead: int) -> Reply:
         filling, size = self._shortest_rows(requests), sum(self._sizes(requests))
         with as_inference_errors():
             before = self._stage.observe()
-            ahead, behind = self._escort(filling, requests, blockers)
+            ahead, behind = self._guards_around(filling, requests, least_ahead)
             if self._would_be_cached(requests):
                 return Reply({}, AsSent.CACHED)
             sent, extra_rows = len(requests) + ahead + behind, (ahead + behind) * self._limit
@@ -146,18 +146,18 @@ class TritonRunner:
             is_one_shot = self._caches and not can_be_salted(inputs)
             if is_one_shot and digest(inputs) in self._sent:
                 return Reply({}, AsSent.CACHED)
-            fenced = (apart or (is_one_shot and size == 1)) and joinable and self._may_fence(inputs)
-            fences = Counter({self._limit: 2 * fenced})
-            extra_rows = 2 * self._limit * fenced
-            with self._stage.counting_failures(extra_rows, 1 + 2 * fenced):
-                outputs = decode(self._send_between(inputs, [inputs], 1, 1)[0] if fenced else self._send(inputs))
+            guarded = (apart or (is_one_shot and size == 1)) and joinable and self._may_guard(inputs)
+            guards = Counter({self._limit: 2 * guarded})
+            extra_rows = 2 * self._limit * guarded
+            with self._stage.counting_failures(extra_rows, 1 + 2 * guarded):
+                outputs = decode(self._send_between(inputs, [inputs], 1, 1)[0] if guarded else self._send(inputs))
             clients.count_own(size + extra_rows, seconds=time.monotonic() - started)
             self._sent |= {digest(inputs)} if is_one_shot else set()
             self._reply_bytes[shape] = sum(values.nbytes for values in outputs.values()) // size
             if not (self._policy.merges or self._caches):
                 return Reply(outputs)
-            window, ran_at = self._await_count(before, size, fences, joinable)
-        clients.observe(window.after, time.monotonic(), size * joinable, fences if joinable else Counter([size]))
+            window, ran_at = self._await_count(before, size, guards, joinable)
+        clients.observe(window.after, time.monotonic(), size * joinable, guards if joinable else Counter([size]))
         clients.note_failures(size + extra_rows, time.monotonic())
         if not ran_at and window.after.cache_hits > before.cache_hits:
             return Reply(outputs, AsSent.CACHED, extra_rows)
@@ -166,30 +166,30 @@ class TritonRunner:
             waited = time.monotonic() - started - min(ran_at) * window.seconds_per_row(min(ran_at))
             if waited > _HUNGRY_SECONDS and clients.largest_batch and not clients.fill_the_queue:
                 self._priority = 0
-        as_sent = self._as_sent(size, ran_at, fenced) if joinable else AsSent.SURE
+        as_sent = self._as_sent(size, ran_at, guarded) if joinable else AsSent.SURE
         return Reply(outputs, as_sent, extra_rows, clients.largest_batch if self._policy.merges else 0)
 
-    def _as_sent(self, size: int, ran_at: set[int], fenced: bool) -> AsSent:
-        self._fences_held += [size in ran_at] * fenced
+    def _as_sent(self, size: int, ran_at: set[int], guarded: bool) -> AsSent:
+        self._guards_held += [size in ran_at] * guarded
         if size not in ran_at:
             return AsSent.MERGED
         if len(ran_at) == 1:
             return AsSent.SURE
-        # Where fences mostly fail, a whole batch of clients does slip in, and an execution of our size is theirs.
-        may_trust = fenced and sum(self._fences_held) >= _LEAST_SHARE_HELD * len(self._fences_held)
+        # Where guards mostly fail, a whole batch of clients does slip in, and an execution of our size is theirs.
+        may_trust = guarded and sum(self._guards_held) >= _LEAST_SHARE_HELD * len(self._guards_held)
         return AsSent.LIKELY if may_trust and ran_at == {size, self._limit} else AsSent.POSSIBLY
 
     def _await_count(
-        self, before: Statistics, size: int, fences: Counter[int], joinable: bool
+        self, before: Statistics, size: int, guards: Counter[int], joinable: bool
     ) -> tuple[Window, set[int]]:
         """The sizes at which the probe may have run. It cannot have been part of an execution smaller than itself."""
 
         def ran_at(window: Window) -> set[int]:
-            return {ran for ran in window.executions - fences if ran >= size}
+            return {ran for ran in window.executions - guards if ran >= size}
 
-        window = self._stage.await_count(before, lambda each: ran_at(each) and not fences - each.executions, _patience)
-        # A client's execution of our size could pass for ours, unless a fence is known to have run after it.
-        if joinable and not +fences and self._clients.largest_batch and ran_at(window) == {size}:
+        window = self._stage.await_count(before, lambda each: ran_at(each) and not guards - each.executions, _patience)
+        # A client's execution of our size could pass for ours, unless a guard is known to have run after it.
+        if joinable and not +guards and self._clients.largest_batch and ran_at(window) == {size}:
             time.sleep(USUAL_LAG_SECONDS)
             window = Window(before, self._stage.read())
         return window, ran_at(window)
@@ -230,7 +230,7 @@ class TritonRunner:
         }
 
     def _shortest_rows(self, requests: Sequence[Tensors]) -> Tensors:
-        """To fill fences with. A ragged engine's profile may not admit a full batch of the longest."""
+        """To fill guards with. A ragged engine's profile may not admit a full batch of the longest."""
         shapes = [self._size_and_shape(each)[1] for each in requests]
         shortest = min(shapes, key=lambda shape: sum(map(math.prod, shape)))
         alike = [each for each, shape in zip(requests, shapes, strict=True) if shape == shortest]
@@ -239,20 +239,20 @@ class TritonRunner:
             for name, rows in alike[0].items()
         }
 
-    def _escort(self, filling: Tensors, requests: Sequence[Tensors], blockers: int) -> tuple[int, int]:
-        """The full batches ahead of requests that are to merge, and behind. Beside clients they are fences."""
+    def _guards_around(self, filling: Tensors, requests: Sequence[Tensors], least_ahead: int) -> tuple[int, int]:
+        """The full batches ahead of requests that are to merge, and behind. Beside clients they are guards."""
         clients, size, shapes = self._clients, sum(self._sizes(requests)), self._shapes(requests)
         if clients.largest_batch:
-            is_unsafe = any(clients.why_unsafe(shape, size + _FENCES * self._limit) for shape in shapes)
-            if is_unsafe or self._is_cramped(len(requests) + _FENCES) or not self._may_fence(filling):
+            is_unsafe = any(clients.why_unsafe(shape, size + _GUARDS * self._limit) for shape in shapes)
+            if is_unsafe or self._is_cramped(len(requests) + _GUARDS) or not self._may_guard(filling):
                 raise Unsafe(_TOO_MANY)
             return 1, 1
-        # All are in memory at once, so together they get the bytes of two fences.
-        affordable = int(_FENCES * (self._fence_bytes // self._full_batch_bytes(filling)))
-        blockers = min(blockers, self.most_together - len(requests), affordable)
-        while blockers and any(clients.nears_timeout(shape, size + blockers * self._limit) for shape in shapes):
-            blockers -= 1
-        return blockers, 0
+        # All are in memory at once, so together they get the bytes of two guards.
+        affordable = int(_GUARDS * (self._guard_bytes // self._full_batch_bytes(filling)))
+        least_ahead = min(least_ahead, self.most_together - len(requests), affordable)
+        while least_ahead and any(clients.nears_timeout(shape, size + least_ahead * self._limit) for shape in shapes):
+            least_ahead -= 1
+        return least_ahead, 0
 
     def _refuse_unsafe_overlap(self, requests: Sequence[Tensors]) -> None:
         clients, sizes = self._clients, self._sizes(requests)
@@ -283,10 +283,10 @@ class TritonRunner:
         self._clients.observe(window.after, time.monotonic(), full=executions)
         self._clients.note_failures(rows, time.monotonic())
 
-    def _may_fence(self, inputs: Tensors) -> bool:
+    def _may_guard(self, inputs: Tensors) -> bool:
         clients, (size, shape) = self._clients, self._size_and_shape(inputs)
         is_safe = not (clients.fill_the_queue or clients.why_unsafe(shape, size + 2 * self._limit, requests=3))
-        return clients.largest_batch > 0 and is_safe and self._full_batch_bytes(inputs) <= self._fence_bytes
+        return clients.largest_batch > 0 and is_safe and self._full_batch_bytes(inputs) <= self._guard_bytes
 
     def _full_batch_bytes(self, inputs: Tensors) -> float:
         """Of the request or of its reply, whichever is larger. Infinite while the reply's are unknown."""

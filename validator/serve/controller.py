@@ -23,7 +23,7 @@ from validator.core.errors import (
 from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.observe import World, fingerprint
+from validator.quarantine.observe import Context, fingerprint
 from validator.quarantine.reconcile import changing
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import policy
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 _STORAGE_RETRY_SECONDS = 2.0
 _RETRY_SECONDS = 5.0
 _LONGEST_RETRY_SECONDS = 300.0
-_TRIAL_SECONDS = 120.0
+_UNCHECKED_SECONDS = 120.0
 """How long an engine that may be new, but cannot be hashed, serves uncapped while it waits for a verdict."""
 _JUST_FOUND = "It has only just been found."
 
@@ -69,8 +69,8 @@ class _Item:
     """When to sync even though the fingerprint is the same."""
     failures: int = 0
     problem: str = ""
-    trial_ends: float = math.inf
-    had_trial_check: bool = False
+    awaited_until: float = math.inf
+    has_been_checked: bool = False
     was_replaced: bool = False
     """At the last sync, Triton served another engine than the one on disk."""
     copies_tried: set[str | None] = field(default_factory=set)
@@ -78,7 +78,7 @@ class _Item:
     @property
     def standing(self) -> object:
         record = self.record
-        return record and (record.desired.phase, record.measure, record.status.effect, record.status.on_trial)
+        return record and (record.desired.phase, record.mitigation, record.status.effect, record.status.awaiting_check)
 
 
 class QuarantineController:
@@ -110,10 +110,10 @@ class QuarantineController:
         if is_pipeline or not (name in self.stored or self.engines.current(name) or spoilt):
             return
         verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
-        is_first_try = item.trial_ends < math.inf and not item.had_trial_check
+        is_first_try = item.awaited_until < math.inf and not item.has_been_checked
         may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
         item.checked, item.loads = Checked(verdicts, spoilt, not may_try_again), self._loads.serials(name)
-        item.had_trial_check, item.due = item.trial_ends < math.inf, -math.inf
+        item.has_been_checked, item.due = item.awaited_until < math.inf, -math.inf
         if self.engines.current(name):
             self._mode.ask_once(self._triton())
             self._mode.watch(name, self._triton(), self._clock())
@@ -158,8 +158,10 @@ class QuarantineController:
         hashes = {result.engine_sha256 for result in verdicts}
         if private_copy.is_promising(item.record, verdicts) and not item.copies_tried >= hashes:
             with self._guarded(name), self._locked(settings.load_timeout) as locked:
-                world = self._world_to_change(name)
-                if (record := self._own_view(name)) and private_copy.proves(record, self.engines, locked, world, check):
+                context = self._context_to_change(name)
+                if (record := self._own_view(name)) and private_copy.proves(
+                    record, self.engines, locked, context, check
+                ):
                     item.checked, item.loads = Checked((), is_of_copy=True), self._loads.serials(name)
             item.copies_tried |= hashes
             self.sync(name)
@@ -207,20 +209,20 @@ class QuarantineController:
 
     def holds_back(self, name: str) -> bool:
         record = self._record(name)
-        unloaded = record and record.action == "unload" and not record.status.on_trial
+        unloaded = record and record.action == "unload" and not record.status.awaiting_check
         return bool(unloaded and record and record.status.effect == "served") or name.startswith(COPY_PREFIX)
 
     def _sync(self, name: str, wait: float) -> None:
         item = self._item(name)
         with self._locked(wait) as locked:
             try:
-                world = self._world_to_change(name)
+                context = self._context_to_change(name)
                 item.fingerprint, item.due = self._fingerprint(name, self._repositories()), math.inf
                 checked = item.checked = self._still_true(name)
-                record = self._as_seen(name, world)
-                if checked and self._fails_trial(name, checked):
-                    world = replace(world, may_be_new=False)
-                synced = Sync(name, self.engines.of(name), locked, world, self._recorder).run(record, checked)
+                record = self._as_seen(name, context)
+                if checked and self._is_unproven(name, checked):
+                    context = replace(context, may_be_new=False)
+                synced = Sync(name, self.engines.of(name), locked, context, self._recorder).run(record, checked)
             except Rejected:  # The rollback says why in the record, and when to try again.
                 item.checked = None
                 raise
@@ -236,7 +238,7 @@ class QuarantineController:
         """None where nothing is to be kept in effect."""
         if not (record := self.stored.get(name) or self._record(name)):
             return None
-        summary = fingerprint(record, self._world(name), repositories)
+        summary = fingerprint(record, self._context(name), repositories)
         self._mode.watch(name, self._triton(), self._clock())
         return hash((summary, name in self.stored))
 
@@ -251,33 +253,40 @@ class QuarantineController:
         verdicts = [replace(v, engine_sha256=v.engine_sha256 or hashes.get(v.version)) for v in checked.verdicts]
         return replace(checked, verdicts=verdicts)
 
-    def _fails_trial(self, name: str, checked: Checked) -> bool:
+    def _is_unproven(self, name: str, checked: Checked) -> bool:
         """A check under the cap says nothing of an engine that has been loaded with its full limit since."""
         record, engines = self.stored.get(name), self._loads.engines.get(name)
-        if record and record.measure and engines and record.measure.allows(engines[0].model.config.max_batch_size):
+        if (
+            record
+            and record.mitigation
+            and engines
+            and record.mitigation.allows(engines[0].model.config.max_batch_size)
+        ):
             return False
         faults = [engine.result for engine in self.engines.of(name)]
-        return checked.ends_trial and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
+        return checked.is_final and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
 
-    def _as_seen(self, name: str, world: World) -> Quarantine | None:
+    def _as_seen(self, name: str, context: Context) -> Quarantine | None:
         """The record, with what has happened to our own Triton since the last sync."""
         item, record = self._item(name), self._own_view(name)
         was_replaced, item.was_replaced = item.was_replaced, self._loads.is_replaced(name)
-        is_deployed = was_replaced and not item.was_replaced and world.may_be_new and world.mode == "explicit"
-        if record and record.measure and is_deployed and not record.desired.engines:
+        is_deployed = was_replaced and not item.was_replaced and context.may_be_new and context.mode == "explicit"
+        if record and record.mitigation and is_deployed and not record.desired.engines:
             # What held up the change has been loaded. No hash can tell whether it is a fix, so a check must.
             return record.with_applied(trying=False)
-        if (last := item.record) and last.measure and not (record and record.measure):
+        if (last := item.record) and last.mitigation and not (record and record.mitigation):
             # Someone else released it, and their Triton need not be ours.
             if record:
-                return record.with_applied(earlier=record.applied.earlier or last.measure).with_status(effect="pending")
-            return policy.released(last) if world.mode == "explicit" and not self._settings.dry_run else None
+                return record.with_applied(earlier=record.applied.earlier or last.mitigation).with_status(
+                    effect="pending"
+                )
+            return policy.released(last) if context.mode == "explicit" and not self._settings.dry_run else None
         return record
 
     def _own_view(self, name: str) -> Quarantine | None:
         stored, own = self.stored.get(name), self._record(name)
-        if stored and own and (stored.desired.phase, stored.measure) == (own.desired.phase, own.measure):
-            return stored.with_status(effect=own.status.effect, on_trial=own.status.on_trial)
+        if stored and own and (stored.desired.phase, stored.mitigation) == (own.desired.phase, own.mitigation):
+            return stored.with_status(effect=own.status.effect, awaiting_check=own.status.awaiting_check)
         return stored
 
     def _note(self, name: str, synced: Synced, was_checked: bool) -> None:
@@ -295,7 +304,7 @@ class QuarantineController:
         checked, record = self._item(name).checked, self.stored.get(name)
         if not checked or (record and not record.is_only_cache):
             return Inaction()
-        wanted = policy.measure_for(checked.verdicts, self._settings.for_model(name))
+        wanted = policy.mitigation_for(checked.verdicts, self._settings.for_model(name))
         return Inaction(why, wanted.action if wanted else None)
 
     def _follow_record(self, name: str) -> None:
@@ -307,10 +316,10 @@ class QuarantineController:
         if record and status and last and status.reverts > last.reverts:
             log.warning("the quarantine of %s was undone and is made again; %s", name, how_to_end_reverts(record))
         item.record = record
-        if record and record.status.on_trial and record.status.effect == "pending":
-            item.trial_ends = min(item.trial_ends, self._clock() + _TRIAL_SECONDS)
+        if record and record.status.awaiting_check and record.status.effect == "pending":
+            item.awaited_until = min(item.awaited_until, self._clock() + _UNCHECKED_SECONDS)
         else:
-            item.trial_ends, item.had_trial_check = math.inf, False
+            item.awaited_until, item.has_been_checked = math.inf, False
 
     def _retire_the_departed(self) -> None:
         configs = self._loads.configs
@@ -330,20 +339,20 @@ class QuarantineController:
     def _repositories(self) -> Repositories:
         return Repositories(self._settings.repository, self._settings.model_config_name)
 
-    def _world(self, name: str) -> World:
+    def _context(self, name: str) -> Context:
         record, loads = self.stored.get(name), self._loads
         is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self.engines.of(name)
-        may_be_new = bool(is_about_engine) and self._clock() < self._item(name).trial_ends
-        return World(
+        may_be_new = bool(is_about_engine) and self._clock() < self._item(name).awaited_until
+        return Context(
             self._settings, self._triton(), cache(loads.is_replaced), loads.saw_load, may_be_new, self._mode.polls
         )
 
-    def _world_to_change(self, name: str) -> World:
+    def _context_to_change(self, name: str) -> Context:
         """A load would deploy a plan that was uploaded a moment ago."""
         with suppress(BucketOutage):
             refresh(self._settings.repository, self._settings.bucket_cache_size)
         self.engines.add_hashes(name)
-        return self._world(name)
+        return self._context(name)
 
     def _read(self) -> None:
         """While the state cannot be read, the last that was seen of it stands."""

@@ -11,11 +11,11 @@ from validator.repository.config import ModelConfig
 from validator.repository.config.traits import signature_of
 from validator.runners.cached import AnswerCache
 from validator.runners.clients import ClientMemory
-from validator.serve.loads import Engine
+from validator.serve.loads import LoadedModel
 
 
 @dataclass(frozen=True)
-class Tally:
+class Totals:
     checks: int = 0
     errors: int = 0
     rows: int = 0
@@ -29,7 +29,7 @@ class History:
         self.checked: ModelResult | None = None
         self.load: int | None = None
         """The load that `checked` is about."""
-        self.tally = Tally()
+        self.totals = Totals()
         self.evidenced: object = None
         self.announced: object = None
         """The last findings that were written out and logged, so that neither is repeated at every check."""
@@ -42,12 +42,12 @@ class History:
         """The seed that `answers` are for."""
         self._clients: tuple[int | None, ClientMemory] = None, ClientMemory()
 
-    def clients_of(self, engine: Engine) -> ClientMemory:
+    def clients_of(self, engine: LoadedModel) -> ClientMemory:
         if self._clients[0] != engine.load:
             self._clients = engine.load, ClientMemory()
         return self._clients[1]
 
-    def choose_seed(self, engine: Engine, given: int | None, room: int) -> int:
+    def choose_seed(self, engine: LoadedModel, given: int | None, room: int) -> int:
         """The last seed again, if that spares running the reference. Otherwise fresh inputs, which find more."""
         may_repeat = given is not None or not _needs_fresh_inputs(engine.model.config)
         if not (may_repeat and given in (None, self._seed) and self.load == engine.load and self.answers.is_usable()):
@@ -64,26 +64,28 @@ class History:
         return tuple(sorted(sizes))
 
     def count_probe(self, rows: int, seconds: float) -> None:
-        self.tally = replace(self.tally, rows=self.tally.rows + rows, probe_seconds=self.tally.probe_seconds + seconds)
+        self.totals = replace(
+            self.totals, rows=self.totals.rows + rows, probe_seconds=self.totals.probe_seconds + seconds
+        )
 
     def count_error(self) -> None:
-        self.tally = replace(self.tally, checks=self.tally.checks + 1, errors=self.tally.errors + 1)
+        self.totals = replace(self.totals, checks=self.totals.checks + 1, errors=self.totals.errors + 1)
 
     def count_check(self, result: ModelResult) -> None:
-        self.tally = replace(
-            self.tally,
-            checks=self.tally.checks + 1,
-            errors=self.tally.errors + result.errored,
+        self.totals = replace(
+            self.totals,
+            checks=self.totals.checks + 1,
+            errors=self.totals.errors + result.errored,
             duration=result.finished_at - result.started_at,
             finished_at=result.finished_at,
         )
 
-    def pipeline_fault(self, engine: Engine) -> Verdict | None:
+    def pipeline_fault(self, engine: LoadedModel) -> Verdict | None:
         """A pipeline has no hash to keep a finding under. Its fault stands until a reload or another decided check."""
         known = self.checked if self.load == engine.load else None
         return known.verdict if known and known.is_pipeline and known.verdict.faulty else None
 
-    def record(self, fresh: ModelResult, engine: Engine, rotated: bool) -> None:
+    def record(self, fresh: ModelResult, engine: LoadedModel, rotated: bool) -> None:
         self.count_check(fresh)
         if not (fresh.verdict.undecided and self.pipeline_fault(engine)):
             self.checked, self.load = without_arrays(fresh), engine.load

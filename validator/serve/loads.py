@@ -27,7 +27,7 @@ from validator.triton.served import ServedModel, discover
 from validator.triton.server import IndexEntry, TritonServer
 from validator.triton.statistics import Statistics
 
-Key = tuple[str, str]
+VersionKey = tuple[str, str]
 """A model's name and version."""
 
 _REVISITS = 10
@@ -38,7 +38,7 @@ Stamps = Mapping[Path, Stamp | None]
 
 
 @dataclass(frozen=True)
-class Engine:
+class LoadedModel:
     """One load of one version."""
 
     model: ServedModel
@@ -60,7 +60,7 @@ class Engine:
     """The served ones that hold it, innermost first."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> VersionKey:
         return self.model.name, self.model.version
 
     def is_on_disk(self, settings: Settings) -> bool:
@@ -98,16 +98,16 @@ class LoadTracker:
         self._buckets = BucketWatch(settings)
         self._loads = itertools.count()
         self._index: set[IndexEntry] = set()
-        self._reloaded: set[Key] = set()
-        self._doubted: set[Key] = set()
+        self._reloaded: set[VersionKey] = set()
+        self._doubted: set[VersionKey] = set()
         self._revisits: deque[str] = deque()
         self._has_looked = False
-        self.engines: dict[str, tuple[Engine, ...]] = {}
+        self.engines: dict[str, tuple[LoadedModel, ...]] = {}
         self.settled: dict[str, tuple[ModelResult, ...]] = {}
         self.configs = ServedConfigs(server)
         self._members: dict[str, list[str]] = {}
-        self._counted: dict[Key, Statistics] = {}
-        self.counters: dict[Key, Statistics] = {}
+        self._counted: dict[VersionKey, Statistics] = {}
+        self.counters: dict[VersionKey, Statistics] = {}
         """As counted, but that a split model has its engine's."""
 
     def look(self, whole: Sequence[IndexEntry], leave_out: Callable[[str], bool] = lambda _: False) -> set[str]:
@@ -151,16 +151,16 @@ class LoadTracker:
         self.configs.forget()
         self._doubted = {engine.key for engines in self.engines.values() for engine in engines}
 
-    def is_current(self, engine: Engine) -> bool:
+    def is_current(self, engine: LoadedModel) -> bool:
         key = engine.key
         return key not in self._reloaded and key not in self._doubted and engine.load in self.serials(key[0])
 
-    def identify(self, name: str) -> tuple[Engine, ...]:
+    def identify(self, name: str) -> tuple[LoadedModel, ...]:
         """A model's engines with their hashes, which take too long to find for every model at once."""
         self.engines[name] = tuple(map(self._hashed, self.engines[name]))
         return self.engines[name]
 
-    def engine(self, key: Key) -> Engine | None:
+    def engine(self, key: VersionKey) -> LoadedModel | None:
         return next((engine for engine in self.engines.get(key[0], ()) if engine.key == key), None)
 
     def is_pipeline(self, name: str) -> bool:
@@ -191,7 +191,7 @@ class LoadTracker:
     def compute_seconds(self, names: Collection[str]) -> float:
         return sum(counters.compute_seconds for (name, _), counters in self.counters.items() if name in names)
 
-    def _alias(self, key: Key, model: ServedModel | None) -> None:
+    def _alias(self, key: VersionKey, model: ServedModel | None) -> None:
         if counters := self._counted.get((model.config.name, model.version) if model else key):
             self.counters[key] = counters
 
@@ -222,7 +222,7 @@ class LoadTracker:
             if result.name in names:
                 self.settled[result.name] = (*self.settled.get(result.name, ()), result)
 
-    def _engine(self, model: ServedModel, known: Engine | None) -> Engine:
+    def _engine(self, model: ServedModel, known: LoadedModel | None) -> LoadedModel:
         self._alias(model.key, model)
         if known is None or known.key in self._reloaded:
             return replace(self._new_engine(model, known), saw_load=self._has_looked)
@@ -230,13 +230,13 @@ class LoadTracker:
             known = replace(known, model=model, load=next(self._loads))
         return self._restamped(known)
 
-    def _new_engine(self, model: ServedModel, known: Engine | None) -> Engine:
+    def _new_engine(self, model: ServedModel, known: LoadedModel | None) -> LoadedModel:
         counters = self.counters.get((model.name, model.version))
         counts = counters.executions_by_size if counters else {}
         # While a bucket cannot be read, a new load may be any engine.
         stamps = {} if outage_for(self._settings.repository, model.name) else stamps_of(self._settings, model)
         source = _source_of(self._settings, model)
-        engine = Engine(model, next(self._loads), stamps, source=source, first_executions=counts)
+        engine = LoadedModel(model, next(self._loads), stamps, source=source, first_executions=counts)
         if known is None or known.stamps != engine.stamps:
             return engine
         configs = known.model.config, model.config
@@ -244,7 +244,7 @@ class LoadTracker:
         by_us |= any(config.name != model.name for config in configs)
         return replace(engine, source=known.source) if by_us else engine
 
-    def _restamped(self, engine: Engine) -> Engine:
+    def _restamped(self, engine: LoadedModel) -> LoadedModel:
         if engine.source is None:
             engine = replace(engine, source=_source_of(self._settings, engine.model))
         stamps = stamps_of(self._settings, engine.model)
@@ -262,7 +262,7 @@ class LoadTracker:
         same = engine.sha256 and _sizes(stamps) == _sizes(engine.stamps) and engine_sha256([*stamps]) == engine.sha256
         return replace(engine, stamps=stamps) if same else engine
 
-    def _hashed(self, engine: Engine) -> Engine:
+    def _hashed(self, engine: LoadedModel) -> LoadedModel:
         engine = self._restamped(engine)
         if engine.sha256 or not engine.is_on_disk(self._settings):
             return engine

@@ -1,4 +1,4 @@
-"""One model's turn: probe each served version at a gentle pace, then record the verdicts and keep the evidence."""
+"""One model's job: probe each served version at a gentle pace, then record the verdicts and keep the evidence."""
 
 import logging
 import time
@@ -17,8 +17,8 @@ from validator.serve.controller import QuarantineController
 from validator.serve.errors import ErrorLog
 from validator.serve.evidence import finding, keep_evidence
 from validator.serve.history import History
-from validator.serve.loads import Engine, LoadTracker
-from validator.serve.schedule import Turn
+from validator.serve.loads import LoadedModel, LoadTracker
+from validator.serve.schedule import Job
 from validator.serve.verdicts import standing_verdicts
 from validator.state.evidence import had_reference, record_for
 from validator.state.failures import sizes_seen_wrong
@@ -52,20 +52,20 @@ class ModelCheck:
         loads: LoadTracker,
         errors: ErrorLog,
         histories: Mapping[tuple[str, str], History],
-        turn: Turn,
+        job: Job,
         pause: Callable[[float], None],
         lock: AbstractContextManager[object],
     ) -> None:
         """`pause` waits between probes, and may raise `Interrupted`. `lock` guards all that the worker knows."""
-        self.turn, self._lock = turn, lock
+        self.job, self._lock = job, lock
         self._settings, self._server, self._controller, self._loads = settings, server, controller, loads
-        self._errors, self._name, self._pause = errors, turn.name, pause
-        self._engines = loads.identify(turn.name)
+        self._errors, self._name, self._pause = errors, job.name, pause
+        self._engines = loads.identify(job.name)
         self._histories = {engine.model.version: histories[engine.key] for engine in self._engines}
         self._all_histories = histories
-        self._shadows = shadows_of(settings, turn.name)
+        self._shadows = shadows_of(settings, job.name)
         self.cost = 0.0
-        """An upper bound on the seconds that Triton computed for this turn."""
+        """An upper bound on the seconds that Triton computed for this job."""
 
     def probe(self) -> list[ModelResult]:
         """On any thread. It takes the lock only for moments."""
@@ -90,7 +90,7 @@ class ModelCheck:
         acted = False
         for engine, result in zip(self._engines, fresh, strict=True):
             self._mention_cap(engine, result)
-            self._histories[result.version].record(result, engine, self.turn.routine)
+            self._histories[result.version].record(result, engine, self.job.routine)
         try:
             with self._errors.shield(f"act on the verdict of {self._name}"):
                 try:
@@ -113,7 +113,7 @@ class ModelCheck:
         for history in self._histories.values():
             history.count_error()
 
-    def _check_shielded(self, engine: Engine) -> ModelResult:
+    def _check_shielded(self, engine: LoadedModel) -> ModelResult:
         """Even a bug of ours costs only this model its verdict."""
         (name, version), limit = engine.key, engine.model.config.max_batch_size
         blank = ModelResult(name, version, Verdict.INCONCLUSIVE, "", max_batch_size=limit, engine_sha256=engine.sha256)
@@ -124,14 +124,14 @@ class ModelCheck:
             blank, summary=self._errors.cause(task), errored=True, started_at=started, finished_at=time.time()
         )
 
-    def _check_served(self, engine: Engine, blank: ModelResult) -> ModelResult:
+    def _check_served(self, engine: LoadedModel, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
         history, records = self._histories[engine.model.version], self._controller.engines
         with self._lock:
             if history.load != engine.load:
                 history.tried.clear()
             given = self._settings.seed if (seed := records.seed_to_repeat(self._name, blank)) is None else seed
-            extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self.turn.routine)
+            extra_sizes = history.extra_sizes(engine.model.config.max_batch_size, rotate=self.job.routine)
             known_wrong = records.is_wrong_within_limit(self._name, blank)
             known_wrong |= history.pipeline_fault(engine) is Verdict.BATCH_DIVERGENT
             # A pipeline shares its engines' memories, or each would take the other's probes for clients.
@@ -206,7 +206,7 @@ class ModelCheck:
         if not all(map(self._loads.is_current, self._engines)):
             raise Reloaded
 
-    def _mention_cap(self, engine: Engine, result: ModelResult) -> None:
+    def _mention_cap(self, engine: LoadedModel, result: ModelResult) -> None:
         status = self._controller.statuses().get(self._name)
         if not (status and status.in_effect and self._histories[result.version].load != engine.load):
             return

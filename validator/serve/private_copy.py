@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from validator.core.results import ModelResult, Verdict
 from validator.quarantine.effects.copies import private_copy
-from validator.quarantine.observe import World, observe
+from validator.quarantine.observe import Context, observe
 from validator.quarantine.rules import policy
 from validator.serve.records import EngineRecords
 from validator.state.evidence import untried
@@ -17,7 +17,7 @@ from validator.triton.served import ServedModel, served_model
 def is_promising(record: Quarantine, verdicts: Sequence[ModelResult]) -> bool:
     """At a cap of 1 with no reference there is nothing to compare, so `inconclusive` will do."""
     is_blemished = any(each.verdict.faulty or each.verdict is Verdict.SUSPECT or each.errored for each in verdicts)
-    is_new = record.action == "cap" and not record.status.on_trial and policy.all_new(record, verdicts)
+    is_new = record.action == "cap" and not record.status.awaiting_check and policy.all_new(record, verdicts)
     return is_new and not is_blemished
 
 
@@ -25,17 +25,17 @@ def proves(
     record: Quarantine,
     engines: EngineRecords,
     locked: LockedState,
-    world: World,
+    context: Context,
     check: Callable[[ServedModel], ModelResult],
 ) -> bool:
     """Whether a copy of every served engine is right at full size. What the checks find is recorded."""
-    name, change, triton, results = record.model, observe(record, locked.state, world), world.triton, []
+    name, change, triton, results = record.model, observe(record, locked.state, context), context.triton, []
     if not (triton and triton.explicit and change.file and change.served) or name in change.seen.replaced:
         return False
     for version in change.engines:
         with private_copy(locked, triton, change, name, change.origins[name].config, version) as copy:
             results.append(check(served_model(triton.server, copy, version)))
-    if change.engines != observe(record, locked.state, world).engines:
+    if change.engines != observe(record, locked.state, context).engines:
         return False
     engines.add_check(name, results)
     record = locked.put(policy.blaming(record, results))

@@ -37,7 +37,7 @@ class RunningChecks:
 
     @property
     def names(self) -> set[str]:
-        return {each.check.turn.name for each in self._running}
+        return {each.check.job.name for each in self._running}
 
     @property
     def has_room(self) -> bool:
@@ -59,7 +59,7 @@ class RunningChecks:
             self._ended.set()
 
         # A daemon, since a reference that hangs must not keep the process from ending.
-        thread = threading.Thread(target=run, name=f"check {check.turn.name}", daemon=True)
+        thread = threading.Thread(target=run, name=f"check {check.job.name}", daemon=True)
         self._running += (_Running(check, thread, outcome),)
         thread.start()
 
@@ -81,7 +81,7 @@ class RunningChecks:
 
     def interrupt_repeats(self) -> None:
         for each in self._running:
-            each.must_give_way |= each.check.turn.routine
+            each.must_give_way |= each.check.job.routine
 
     def take_ended(self) -> tuple[ModelCheck, Callable[[], list[ModelResult]]] | None:
         """A check, and what gives its results or raises its error."""

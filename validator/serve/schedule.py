@@ -16,7 +16,7 @@ _QUICK_RETRIES = 3
 
 
 @dataclass(frozen=True)
-class Turn:
+class Job:
     name: str
     routine: bool
     """A repeat check of an unchanged model, which counts against the budget."""
@@ -58,7 +58,7 @@ class CheckQueue:
         elif slot:
             slot.changed_at = now
 
-    def next_turn(self, now: float, busy: Collection[str] = ()) -> Turn | None:
+    def next_job(self, now: float, busy: Collection[str] = ()) -> Job | None:
         """Changes come first, the latest foremost: it must not wait for the 200 models of a restart."""
         self._accrue(now)
         due = sorted((slot.due, name) for name, slot in self._slots.items() if slot.due <= now and name not in busy)
@@ -67,10 +67,10 @@ class CheckQueue:
             ranks = {
                 name: (self._slots[name].failures, self._slots[name].goes_last, -changes[name]) for name in changes
             }
-            return Turn(min(ranks, key=ranks.__getitem__), False, now)
+            return Job(min(ranks, key=ranks.__getitem__), False, now)
         retries = [name for _, name in due if self.is_retrying(name)]
         affordable = [name for _, name in due[:1] if self._slots[name].cost <= self._credit]
-        return next((Turn(name, True, now) for name in (*retries, *affordable)), None)
+        return next((Job(name, True, now) for name in (*retries, *affordable)), None)
 
     def has_fresh_changes(self) -> bool:
         return any(slot.changed_at is not None and not slot.failures for slot in self._slots.values())
@@ -78,16 +78,16 @@ class CheckQueue:
     def is_retrying(self, name: str) -> bool:
         return name in self._slots and 0 < self._slots[name].failures <= _QUICK_RETRIES
 
-    def charge(self, turn: Turn, cost: float, now: float) -> None:
+    def charge(self, job: Job, cost: float, now: float) -> None:
         self._accrue(now)
-        self._credit -= cost if turn.routine else 0
+        self._credit -= cost if job.routine else 0
 
-    def finish(self, turn: Turn, cost: float, decided: bool, now: float) -> None:
-        if slot := self._slots.get(turn.name):
+    def finish(self, job: Job, cost: float, decided: bool, now: float) -> None:
+        if slot := self._slots.get(job.name):
             slot.cost = cost
             slot.failures = 0 if decided else slot.failures + 1
             # What changed during the check still needs one of its own.
-            if slot.changed_at is None or slot.changed_at <= turn.began:
+            if slot.changed_at is None or slot.changed_at <= job.began:
                 slot.changed_at = None
                 self._plan(slot, now)
             self.interval = max(self._interval, (self._round_cost() - min(0, self._credit)) / self._rate)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from validator.core.results import GapKind, ModelResult, Verdict
-from validator.serve.history import Tally
-from validator.serve.loads import Engine, Key
-from validator.state.record import Measure, Stale
+from validator.serve.history import Totals
+from validator.serve.loads import LoadedModel, VersionKey
+from validator.state.record import Mitigation, Stale
 from validator.state.status import QuarantineStatus
 from validator.triton.statistics import Statistics
 
@@ -14,18 +14,18 @@ from validator.triton.statistics import Statistics
 @dataclass(frozen=True)
 class ModelView:
     result: ModelResult
-    engine: Engine | None = None
+    engine: LoadedModel | None = None
     """What Triton serves under this name and version now, if it is ours to check."""
     stale: bool = False
     """The engine was loaded after `result` was reached."""
     retrying: bool = False
     counters: Statistics | None = None
-    tally: Tally = field(default_factory=Tally)
+    totals: Totals = field(default_factory=Totals)
     exposed_rows: int | None = None
     """Clients' rows that ran at a size not known right, if the engine was found faulty. No reload makes it fall."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> VersionKey:
         return self.result.name, self.result.version
 
     @property
@@ -36,10 +36,10 @@ class ModelView:
 @dataclass(frozen=True)
 class Snapshot:
     views: tuple[ModelView, ...] = ()
-    waiting: tuple[Key, ...] = ()
+    waiting: tuple[VersionKey, ...] = ()
     """Served engines with no verdict yet."""
     quarantines: Mapping[str, QuarantineStatus] = field(default_factory=dict)
-    overrides: Mapping[str, Measure] = field(default_factory=dict)
+    overrides: Mapping[str, Mitigation] = field(default_factory=dict)
     """The quarantines that only Triton's memory holds."""
     outages: int = 0
     """How often Triton has gone away."""
@@ -75,6 +75,6 @@ class Snapshot:
         for view in self.views:
             if view.result.verdict.faulty and not self.is_contained(view):
                 return f"{view.result.name} is {view.result.verdict}, and no quarantine contains that"
-        if not any(view.tally.rows or view.result.verdict.faulty for view in self.views):
+        if not any(view.totals.rows or view.result.verdict.faulty for view in self.views):
             return "no model has been checked; /verdicts says why, if Triton has any TensorRT model"
         return None

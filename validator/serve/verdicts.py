@@ -7,8 +7,8 @@ from dataclasses import replace
 from validator.check.pipelines import with_blame
 from validator.core.results import ModelResult
 from validator.serve.controller import QuarantineController
-from validator.serve.history import History, Tally
-from validator.serve.loads import Key, LoadTracker
+from validator.serve.history import History, Totals
+from validator.serve.loads import LoadTracker, VersionKey
 from validator.serve.snapshot import ModelView
 from validator.triton.server import IndexEntry
 
@@ -18,11 +18,11 @@ def standing_verdicts(
     checked: Sequence[ModelResult],
     loads: LoadTracker,
     controller: QuarantineController,
-    histories: Mapping[Key, History],
+    histories: Mapping[VersionKey, History],
 ) -> Iterator[ModelResult]:
     """With the findings and the quarantine of an engine, and for a pipeline with what is now known of its members."""
 
-    def own_verdict(key: Key) -> ModelResult | None:
+    def own_verdict(key: VersionKey) -> ModelResult | None:
         engine, history = loads.engine(key), histories.get(key)
         if not (engine and history and history.checked and history.load == engine.load):
             return None
@@ -37,7 +37,7 @@ def standing_verdicts(
 class VerdictTable:
     def __init__(self, loads: LoadTracker, controller: QuarantineController) -> None:
         self._loads, self._controller = loads, controller
-        self.histories: dict[Key, History] = defaultdict(History)
+        self.histories: dict[VersionKey, History] = defaultdict(History)
         self.failed_loads: Sequence[ModelResult] = ()
 
     def forget_removed(self, index: Sequence[IndexEntry]) -> None:
@@ -56,7 +56,7 @@ class VerdictTable:
             in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
             unserved[name] = (*(each for each in in_doubt if each.version), *known[name])
         views = {
-            (result.name, result.version): ModelView(result, tally=self._tally(result))
+            (result.name, result.version): ModelView(result, totals=self._totals(result))
             for results in unserved.values()
             for result in results
         }
@@ -73,8 +73,8 @@ class VerdictTable:
         for engine, history in engines:
             if result := shown.get(engine.model.version):
                 stale = history.load != engine.load or not self._loads.is_current(engine)
-                yield ModelView(result, engine, stale, retrying, self._loads.counters.get(engine.key), history.tally)
+                yield ModelView(result, engine, stale, retrying, self._loads.counters.get(engine.key), history.totals)
 
-    def _tally(self, result: ModelResult) -> Tally:
+    def _totals(self, result: ModelResult) -> Totals:
         history = self.histories.get((result.name, result.version))
-        return history.tally if history else Tally()
+        return history.totals if history else Totals()

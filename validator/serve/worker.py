@@ -19,13 +19,13 @@ from validator.serve.exposure import Exposure
 from validator.serve.loads import LoadTracker
 from validator.serve.model_check import Interrupted, ModelCheck, Reloaded
 from validator.serve.running import RunningChecks
-from validator.serve.schedule import CheckQueue, Turn
+from validator.serve.schedule import CheckQueue, Job
 from validator.serve.snapshot import Snapshot
 from validator.serve.stopping import Stop
 from validator.serve.verdicts import VerdictTable
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
-from validator.state.record import Measure, Quarantine
+from validator.state.record import Mitigation, Quarantine
 from validator.triton.buckets import BucketTriton
 from validator.triton.loading import Loader
 from validator.triton.served import warn_of_unknown_models
@@ -105,11 +105,11 @@ class Worker:
             self._look(may_load=True)
         elif time.monotonic() >= self._next_look:
             self._look()
-        turn = None if self._triton_error else self._queue.next_turn(time.monotonic(), self._checks.names)
-        if turn and has_room:
-            self._start(turn)
+        job = None if self._triton_error else self._queue.next_job(time.monotonic(), self._checks.names)
+        if job and has_room:
+            self._start(job)
         # Only once in a row, or a server that changes all the time would never get a repeat check.
-        elif turn and not turn.routine and not self._gave_way:
+        elif job and not job.routine and not self._gave_way:
             self._checks.interrupt_repeats()
 
     def _look(self, may_load: bool = False) -> None:
@@ -160,33 +160,33 @@ class Worker:
             self._verdicts.failed_loads = loader.load_new(self._index, self.controller.holds_back, at_most)
         self._read_triton()
 
-    def _start(self, turn: Turn) -> None:
+    def _start(self, job: Job) -> None:
         parts = self._settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
-        self._exposure.before_check(turn.name)
-        self._checks.start(ModelCheck(*parts, turn, self._pause, self._lock))
+        self._exposure.before_check(job.name)
+        self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 
     def _conclude(self, check: ModelCheck, results: Callable[[], list[ModelResult]]) -> None:
-        turn, decided = check.turn, None
+        job, decided = check.job, None
         try:
-            decided = check.conclude(results(), self._versions, partial(self._take_in, turn.name))
+            decided = check.conclude(results(), self._versions, partial(self._take_in, job.name))
         except Reloaded:
-            self._queue.postpone(turn.name, time.monotonic())
+            self._queue.postpone(job.name, time.monotonic())
         except Interrupted:
             self._gave_way = True
         except Exception:
             check.count_error()
-            self._queue.postpone(turn.name, time.monotonic())
+            self._queue.postpone(job.name, time.monotonic())
             raise
         finally:
-            self._queue.charge(turn, check.cost, time.monotonic())
+            self._queue.charge(job, check.cost, time.monotonic())
         if decided is not None:
-            self._gave_way &= not turn.routine
-            self._queue.finish(turn, check.cost, decided, time.monotonic())
+            self._gave_way &= not job.routine
+            self._queue.finish(job, check.cost, decided, time.monotonic())
             self._mention_budget()
-        if self.controller.engines.of(turn.name) or self.snapshot.quarantines.get(turn.name):
+        if self.controller.engines.of(job.name) or self.snapshot.quarantines.get(job.name):
             self._look()  # A quarantine may just have changed what is served.
         else:
-            self._loads.recount(turn.name)
+            self._loads.recount(job.name)
             self._publish()
 
     def _take_in(self, name: str) -> None:
@@ -254,7 +254,7 @@ class Worker:
         self.has_been_ready = self.has_been_ready or snapshot.why_not_ready() is None
 
 
-def _overrides(records: Mapping[str, Quarantine]) -> dict[str, Measure]:
-    """The measures that a restart of Triton loses."""
+def _overrides(records: Mapping[str, Quarantine]) -> dict[str, Mitigation]:
+    """The mitigations that a restart of Triton loses."""
     in_memory = (record for record in records.values() if record.applied.by_override and record.action != "uncache")
-    return {record.model: record.measure for record in in_memory if record.measure}
+    return {record.model: record.mitigation for record in in_memory if record.mitigation}

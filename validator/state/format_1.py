@@ -14,6 +14,7 @@ _FOLDER_GONE = (
     "Its folder is gone, and Triton still serves the split from memory. "
     "Release again once it is unloaded, or its folder is back."
 )
+_RENAMED = {"measure": "mitigation", "vetted": "validated", "parked": "moved_out"}
 
 _Fields = Mapping[str, Any]
 
@@ -31,9 +32,10 @@ def imported(document: _Fields) -> dict[str, Any]:
 
 
 def _quarantine(flat: _Fields) -> dict[str, Any]:
+    flat = {_RENAMED.get(name, name): value for name, value in flat.items()}
     flat = {**flat, "had_fault": bool(flat.get("results")), "folder_gone": flat.get("detail") == _FOLDER_GONE}
     if flat.get("detail") == _ON_TRIAL:
-        flat = {**flat, "detail": "", "on_trial": True}
+        flat = {**flat, "detail": "", "awaiting_check": True}
     return dict.fromkeys(("key", "desired", "applied", "status"), flat)
 
 

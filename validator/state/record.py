@@ -27,7 +27,7 @@ Effect = Literal["served", "pending", "not_loaded"]
 
 
 @dataclass(frozen=True)
-class Measure:
+class Mitigation:
     """What is done to a model."""
 
     action: Kind
@@ -92,7 +92,7 @@ class Key:
 class Desired:
     """Written by the policy or the operator."""
 
-    wanted: Measure
+    wanted: Mitigation
     reason: str
     since: float
     by_hand: bool = False
@@ -114,14 +114,14 @@ class Desired:
 class Applied:
     """How far the work has come. Written by `reconcile`."""
 
-    measure: Measure | None = None
+    mitigation: Mitigation | None = None
     """What is enforced: `wanted`, unless `obstacle` says why not, or None once released."""
-    earlier: Measure | None = None
+    earlier: Mitigation | None = None
     """What to go back to if Triton rejects the latest change."""
     trying: bool = False
     """Triton has not yet been seen to accept the latest change."""
-    vetted: str = ""
-    """The fingerprint of the config for which `measure` was found safe."""
+    validated: str = ""
+    """The fingerprint of the config for which `mitigation` was found safe."""
     original_limit: int = 0
     limit_was_filled_in: bool = False
     """By Triton, as the config had none."""
@@ -135,7 +135,7 @@ class Applied:
     """ONNX files that we put into the repository."""
     second_folders: tuple[str, ...] = ()
     """Models that we put into the repository, for a split."""
-    parked: Mapping[str, str] = field(default_factory=dict)
+    moved_out: Mapping[str, str] = field(default_factory=dict)
     """Model folders that we moved out of the repository, and where to."""
     private_copy: str = ""
     """The name under which one may be loaded."""
@@ -146,12 +146,12 @@ class Applied:
     polled: bool = False
     """Triton was seen to follow one of our writes by itself."""
     by_override: bool = False
-    """No file held the measure when it was last served, so a restart of Triton loses it."""
+    """No file held the mitigation when it was last served, so a restart of Triton loses it."""
 
 
 @dataclass(frozen=True)
 class Status:
-    """How one Triton was last seen, against the measure."""
+    """How one Triton was last seen, against the mitigation."""
 
     effect: Effect = "pending"
     detail: str = ""
@@ -159,7 +159,7 @@ class Status:
     """Those above the model that Triton was seen to serve."""
     proposal: Mapping[str, str] = field(default_factory=dict)
     """For each file that could not be written, its patch."""
-    on_trial: bool = False
+    awaiting_check: bool = False
     """The engine may be a new one, so it is left alone until it has been checked."""
     folder_gone: bool = False
     """Triton serves a released split from memory, and no file can bring the engine back."""
@@ -177,12 +177,12 @@ class Quarantine:
         return self.key.model
 
     @property
-    def measure(self) -> Measure | None:
-        return self.applied.measure
+    def mitigation(self) -> Mitigation | None:
+        return self.applied.mitigation
 
     @property
     def action(self) -> Kind | None:
-        return self.measure.action if self.measure else None
+        return self.mitigation.action if self.mitigation else None
 
     @property
     def held(self) -> bool:
@@ -283,7 +283,7 @@ class State:
     edits: tuple[Edit, ...] = ()
     journal: Intent | None = None
     started: tuple[float, ...] = ()
-    """When `serve` began each recent quarantine, for the brake."""
+    """When `serve` began each recent quarantine, for the rate limit."""
     restarts: Mapping[str, float] = field(default_factory=dict)
     engines: tuple[EngineRecord, ...] = ()
 

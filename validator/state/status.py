@@ -10,7 +10,9 @@ from validator.core.results import ModelResult
 from validator.core.text import naming
 from validator.state.record import EngineRecord, Quarantine
 
-_ON_TRIAL = "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+_AWAITING_CHECK = (
+    "It may be a new engine, deployed with its full limit: a check will clear the quarantine or put it back."
+)
 _MASKED = "Triton ignores changes to the model's files until this change ends. If it was cut short, run it again."
 
 _Keyed = TypeVar("_Keyed", Quarantine, EngineRecord)
@@ -33,7 +35,7 @@ def status_of(record: Quarantine) -> QuarantineStatus:
     applied, status = record.applied, record.status
     releasing = "The release is not in effect yet." * (not record.held and status.effect == "pending")
     masked = _MASKED * bool(applied.masks)
-    detail = _ON_TRIAL if status.on_trial else status.detail
+    detail = _AWAITING_CHECK if status.awaiting_check else status.detail
     return QuarantineStatus(
         model=record.model,
         action=record.action or record.desired.wanted.action,
@@ -48,7 +50,7 @@ def status_of(record: Quarantine) -> QuarantineStatus:
 def _cache_note(record: Quarantine) -> str:
     if not record.is_only_cache:
         return ""
-    state = "is off" if record.measure and record.status.effect != "pending" else "must go off"
+    state = "is off" if record.mitigation and record.status.effect != "pending" else "must go off"
     return (
         f"The response cache of {' and '.join(record.desired.wanted.stale_models)} {state}, since it may hold the "
         "faulty engine's answers. A new version of each ends that. Or empty the cache, by restarting Triton or "
@@ -57,7 +59,7 @@ def _cache_note(record: Quarantine) -> str:
 
 
 def how_to_end_reverts(record: Quarantine) -> str:
-    if record.measure and record.measure.adds_files:
+    if record.mitigation and record.mitigation.adds_files:
         return f"have your deploy tool leave {record.model} and the files that we added alone to end them"
     return "commit `status --patch` upstream to end them"
 
@@ -74,7 +76,7 @@ def belonging_to(entries: Iterable[_Keyed], repositories: Sequence[Path | str], 
 
 def with_known_cap(result: ModelResult, record: Quarantine | None) -> ModelResult:
     """For a cap that left no mark where the check could see it."""
-    if record is None or not (record.measure or record.status.effect == "pending"):
+    if record is None or not (record.mitigation or record.status.effect == "pending"):
         return result
-    cap = (record.measure or record.desired.wanted).limit
+    cap = (record.mitigation or record.desired.wanted).limit
     return result.under_cap(record.applied.original_limit) if result.max_batch_size == cap else result

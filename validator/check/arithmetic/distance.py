@@ -13,7 +13,7 @@ _PIECE = 2**15
 """Elements handled at a time, so that the temporaries stay in the processor's cache."""
 _MASK_BELOW = -9e3
 """Attention masks are -1e4, a type's lowest number or -inf, depending on the exporter and the precision."""
-_GROSS = 0.3
+_GARBAGE = 0.3
 _ONES = np.ones(BLOCK, np.float32)
 _LABEL_TOLERANCE = 1e-3
 _QUANTITY_SPREAD = 16
@@ -49,7 +49,7 @@ def row_error(actual: Array, expected: Array, least_signal: float = 0.0) -> RowE
     with np.errstate(over="ignore"):
         np.divide(error, np.maximum(signal, power * min(BLOCK, count), out=signal), out=error)
     part = math.sqrt(min(float(error.max()), 1e38))
-    places = frozenset(np.flatnonzero(error > _GROSS**2)[:4096].tolist()) if part > _GROSS else frozenset()
+    places = frozenset(np.flatnonzero(error > _GARBAGE**2)[:4096].tolist()) if part > _GARBAGE else frozenset()
     return RowError(whole, part, places)
 
 

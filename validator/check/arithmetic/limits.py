@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from validator.check.arithmetic.outputs import BF16_STEP, Grain, Key, Statistic
+from validator.check.arithmetic.outputs import BF16_STEP, OutputKey, OutputScale, Statistic
 from validator.core.settings import ModelSettings
 
 
@@ -13,7 +13,7 @@ class Limit(NamedTuple):
     fault: float
 
 
-Limits = Mapping[Key, Limit]
+Limits = Mapping[OutputKey, Limit]
 
 
 class Rounding(NamedTuple):
@@ -68,16 +68,16 @@ _PART_TIMES = 4
 """The worst of many blocks lies a few times above their mean by chance alone."""
 _SHARE_IN_BATCH = Limit(0.1, 0.3)
 _SHARE_AGAINST_REFERENCE = Limit(0.2, 0.5)
-_GROSS = 0.5
+_GARBAGE = 0.5
 """About four times the worst rounding recorded, which is bf16's."""
 
 
-def repeat_limit(key: Key, grain: Grain, settings: ModelSettings) -> Limit:
+def repeat_limit(key: OutputKey, scale: OutputScale, settings: ModelSettings) -> Limit:
     """For a request against the same request again. It is fixed, since an unstable engine inflates any measure."""
-    return batch_limit(key, None, grain, settings)
+    return batch_limit(key, None, scale, settings)
 
 
-def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSettings) -> Limit:
+def batch_limit(key: OutputKey, nudge: float | None, scale: OutputScale, settings: ModelSettings) -> Limit:
     """For a row in a batch against its sample alone. `nudge` is what one rounding step of the input changes."""
     if override := settings.output(key.output).limits.batch or settings.limits.batch:
         return _for(key, override, override)
@@ -87,9 +87,9 @@ def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSett
         return Limit(min(max(suspect, _NUDGE_TIMES * nudge), fault), min(max(fault, 2 * nudge), 0.8))
     # A fault must be more than bf16 could do.
     suspect, least, most = (
-        _for(key, 0, _of_spread(limit, grain, step)).fault
+        _for(key, 0, _of_spread(limit, scale, step)).fault
         for limit, step in (
-            (_IN_BATCH.suspect, _step(grain, settings)),
+            (_IN_BATCH.suspect, _step(scale, settings)),
             (_LEAST_FAULT, BF16_STEP),
             (_IN_BATCH.fault, BF16_STEP),
         )
@@ -101,18 +101,22 @@ def batch_limit(key: Key, nudge: float | None, grain: Grain, settings: ModelSett
     )
 
 
-def precision_limit(key: Key, own_error: float, grain: Grain, settings: ModelSettings) -> Limit:
+def precision_limit(key: OutputKey, own_error: float, scale: OutputScale, settings: ModelSettings) -> Limit:
     """As `batch_limit`, where ONNX Runtime has shown the engine's own error alone."""
     if key.statistic is Statistic.SHARE or settings.output(key.output).limits.batch or settings.limits.batch:
-        return repeat_limit(key, grain, settings)
-    step = _step(grain, settings)
-    floor = _for(key, _of_spread(_FLOOR, grain, step), _of_spread(_IN_BATCH.suspect, grain, step))
+        return repeat_limit(key, scale, settings)
+    step = _step(scale, settings)
+    floor = _for(key, _of_spread(_FLOOR, scale, step), _of_spread(_IN_BATCH.suspect, scale, step))
     level = max(_OWN_ERROR_TIMES * own_error, floor.suspect)
     return floor if own_error < _EXACT else Limit(level, level)
 
 
 def reference_limit(
-    key: Key, rounding: Rounding | None, grain: Grain, settings: ModelSettings, are_tokens_rare: bool = False
+    key: OutputKey,
+    rounding: Rounding | None,
+    scale: OutputScale,
+    settings: ModelSettings,
+    are_tokens_rare: bool = False,
 ) -> Limit:
     """For a sample alone against the reference."""
     if override := settings.output(key.output).limits.reference or settings.limits.reference:
@@ -129,9 +133,9 @@ def reference_limit(
         suspect, fault = _for(key, stretch * fixed.suspect, stretch * fixed.fault)
         return Limit(suspect, max(fault, room))
     if rounding is None:
-        return _for(key, _of_spread(fixed.suspect, grain, BF16_STEP), fixed.fault)
-    floor = _for(key, 0, _of_spread(_LEAST_SIMULATED, grain, grain.step)).fault
-    undeclared = _TIMES_SIMULATED_IN_BF16 if grain.step == BF16_STEP else _TIMES_SIMULATED_IF_MIXED
+        return _for(key, _of_spread(fixed.suspect, scale, BF16_STEP), fixed.fault)
+    floor = _for(key, 0, _of_spread(_LEAST_SIMULATED, scale, scale.step)).fault
+    undeclared = _TIMES_SIMULATED_IN_BF16 if scale.step == BF16_STEP else _TIMES_SIMULATED_IF_MIXED
     times = {None: undeclared, "bf16": _TIMES_SIMULATED_IN_BF16}.get(precision, _TIMES_SIMULATED)
     suspect, fault = (max(each * rounding.simulated, floor) for each in times)
     if precision is None:  # It may be INT8, which is worth a question and is no fault.
@@ -142,41 +146,43 @@ def reference_limit(
     return Limit(suspect, max(suspect, fault))
 
 
-def is_gross(key: Key, error: float, limit: Limit) -> bool:
+def is_garbage(key: OutputKey, error: float, limit: Limit) -> bool:
     """Only a whole row counts: a tie moves a part or a share by any amount."""
-    return key.statistic is Statistic.WHOLE and error >= max(limit.fault, _GROSS)
+    return key.statistic is Statistic.WHOLE and error >= max(limit.fault, _GARBAGE)
 
 
-def is_obvious(key: Key, error: float, grain: Grain, settings: ModelSettings) -> bool:
+def is_obvious(key: OutputKey, error: float, scale: OutputScale, settings: ModelSettings) -> bool:
     """In a batch. In a short row, the rounding of a few samples can pass the limit by chance."""
-    limit = repeat_limit(key, grain, settings)
-    return is_gross(key, error, limit) or (key.statistic is Statistic.WHOLE and grain.averages and error > limit.fault)
+    limit = repeat_limit(key, scale, settings)
+    return is_garbage(key, error, limit) or (
+        key.statistic is Statistic.WHOLE and scale.averages and error > limit.fault
+    )
 
 
-def is_same_answer(key: Key, apart: float, error: float) -> bool:
+def is_same_answer(key: OutputKey, apart: float, error: float) -> bool:
     """Whether two answers that are off by about `error`, and this far `apart`, differ only by rounding."""
     return apart <= max(_for(key, 0, _SAME_ANSWER).fault, _SAME_SHARE_OF_ERROR * min(error, 1))
 
 
-def may_be_int8(key: Key, error: float, limit: Limit) -> bool:
+def may_be_int8(key: OutputKey, error: float, limit: Limit) -> bool:
     """The limit may be that of an undeclared precision, and INT8's would not make this error a fault."""
     return _for(key, *_FIXED[None]).fault <= limit.fault < error <= _for(key, *_FIXED["int8"]).fault
 
 
 def is_worse_alone(alone_error: float, batched_error: float) -> bool:
-    """The yardstick turned round: batches agree with the reference far better than single rows do."""
+    """The other way round: batches agree with the reference far better than single rows do."""
     return alone_error > max(_OWN_ERROR_TIMES * batched_error, _IN_BATCH.suspect)
 
 
-def _step(grain: Grain, settings: ModelSettings) -> float:
-    return BF16_STEP if settings.precision in ("bf16", "int8") else grain.step
+def _step(scale: OutputScale, settings: ModelSettings) -> float:
+    return BF16_STEP if settings.precision in ("bf16", "int8") else scale.step
 
 
-def _of_spread(limit: float, grain: Grain, step: float) -> float:
+def _of_spread(limit: float, scale: OutputScale, step: float) -> float:
     """An offset that all values share carries no signal, but it does coarsen their rounding."""
-    return min(limit, max(limit * _SPREAD_TIMES * grain.spread, _LEAST_STEPS * step))
+    return min(limit, max(limit * _SPREAD_TIMES * scale.spread, _LEAST_STEPS * step))
 
 
-def _for(key: Key, suspect: float, fault: float) -> Limit:
+def _for(key: OutputKey, suspect: float, fault: float) -> Limit:
     times = _PART_TIMES if key.statistic is Statistic.PART else 1
     return Limit(suspect * times, fault * times)

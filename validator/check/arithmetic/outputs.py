@@ -20,12 +20,12 @@ class Statistic(Enum):
     SHARE = "share"
 
 
-class Key(NamedTuple):
+class OutputKey(NamedTuple):
     output: str
     statistic: Statistic
 
 
-class Grain(NamedTuple):
+class OutputScale(NamedTuple):
     """How finely an output can be judged."""
 
     spread: float = 1.0
@@ -38,7 +38,7 @@ class Grain(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    errors: Mapping[Key, float]
+    errors: Mapping[OutputKey, float]
     places: Mapping[str, frozenset[int]] = field(default_factory=dict)
     empty: frozenset[str] = frozenset()
     """Outputs with nothing in them on either side. They agree, but that is no vote for the engine."""
@@ -63,7 +63,7 @@ class Values:
     count: str | None = None
     may_be_infinite: bool = True
     scores: Scores | None = None
-    grain: Grain = field(default_factory=Grain)
+    scale: OutputScale = field(default_factory=OutputScale)
 
     def compare(self, actual: Tensors, expected: Tensors) -> Difference:
         found, wanted = _valid_in_both(self.name, self.count, actual, expected)
@@ -157,16 +157,17 @@ def compare(rules: Sequence[Rule], actual: Tensors, expected: Tensors) -> Differ
     )
 
 
-def grains_of(rules: Sequence[Rule]) -> dict[Key, Grain]:
+def scales_of(rules: Sequence[Rule]) -> dict[OutputKey, OutputScale]:
     """For every statistic that these rules give."""
-    grains: dict[Key, Grain] = {}
+    scales: dict[OutputKey, OutputScale] = {}
     for rule in rules:
-        name, grain = tensors_of(rule)[0], rule.grain if isinstance(rule, Values) else Grain()
+        name, scale = tensors_of(rule)[0], rule.scale if isinstance(rule, Values) else OutputScale()
         is_values = isinstance(rule, Values) or (isinstance(rule, Ragged) and rule.follows_input)
-        grains |= {
-            Key(name, each): grain for each in ((Statistic.WHOLE, Statistic.PART) if is_values else (Statistic.SHARE,))
+        scales |= {
+            OutputKey(name, each): scale
+            for each in ((Statistic.WHOLE, Statistic.PART) if is_values else (Statistic.SHARE,))
         }
-    return grains
+    return scales
 
 
 def tensors_of(rule: Rule) -> tuple[str, ...]:
@@ -195,12 +196,12 @@ def item_table(members: Sequence[str], count: str | None, outputs: Tensors) -> A
 
 
 def _difference(name: str, error: RowError) -> Difference:
-    errors = {Key(name, Statistic.WHOLE): error.whole, Key(name, Statistic.PART): error.part}
+    errors = {OutputKey(name, Statistic.WHOLE): error.whole, OutputKey(name, Statistic.PART): error.part}
     return Difference(errors, {name: error.places})
 
 
 def _share(name: str, error: float, empty: bool = False) -> Difference:
-    return Difference({Key(name, Statistic.SHARE): error}, empty=frozenset([name] if empty and not error else []))
+    return Difference({OutputKey(name, Statistic.SHARE): error}, empty=frozenset([name] if empty and not error else []))
 
 
 def _count(values: Array) -> int:

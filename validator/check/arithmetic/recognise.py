@@ -11,9 +11,9 @@ from validator.check.arithmetic.distance import signal_level
 from validator.check.arithmetic.outputs import (
     BF16_STEP,
     FP16_STEP,
-    Grain,
     Items,
     Labels,
+    OutputScale,
     Ragged,
     Rule,
     Scores,
@@ -70,8 +70,8 @@ def choose_rules(
         else:
             referenced = any(name in reference for reference in references)
             scores = None if count else _head_scores([outputs[name] for outputs in seen])
-            grain = Grain() if count else _grain(name, seen, alone)
-            rules.append(Values(name, _typical_signal(name, count, seen, alone), count, referenced, scores, grain))
+            scale = OutputScale() if count else _scale(name, seen, alone)
+            rules.append(Values(name, _typical_signal(name, count, seen, alone), count, referenced, scores, scale))
     return tuple(rules)
 
 
@@ -82,7 +82,7 @@ def has_nan(outputs: Tensors, settings: ModelSettings) -> bool:
     return math.inf in compare(choose_rules([outputs], [outputs], settings), outputs, outputs).errors.values()
 
 
-def _grain(name: str, seen: Sequence[Tensors], alone: Sequence[Tensors]) -> Grain:
+def _scale(name: str, seen: Sequence[Tensors], alone: Sequence[Tensors]) -> OutputScale:
     """The step is read from the values, since an engine that computes in bf16 often declares fp32."""
     with np.errstate(all="ignore"):
         offset = np.mean([outputs[name].mean(dtype=np.float64) if outputs[name].size else 0 for outputs in seen])
@@ -92,7 +92,7 @@ def _grain(name: str, seen: Sequence[Tensors], alone: Sequence[Tensors]) -> Grai
         step = BF16_STEP if np.array_equal(some.astype(BFLOAT16).astype(np.float32), some) else FP16_STEP
     # Masks count in the offset and not in the power, which then says nothing.
     spread = math.sqrt(max(variance, 0)) if variance > -1e-3 else 1.0
-    return Grain(spread, step, seen[0][name].size >= _AVERAGES_ROUNDING)
+    return OutputScale(spread, step, seen[0][name].size >= _AVERAGES_ROUNDING)
 
 
 def _head_scores(answers: Sequence[Array]) -> Scores | None:

@@ -4,9 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from validator.check.arithmetic.grades import WITNESSES, Reading, Row, is_fault, weigh
-from validator.check.arithmetic.limits import BEYOND_ROUNDING, Limits, Rounding, is_gross, may_be_int8, reference_limit
-from validator.check.arithmetic.outputs import Key, Statistic
+from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Row, assess, is_fault
+from validator.check.arithmetic.limits import (
+    BEYOND_ROUNDING,
+    Limits,
+    Rounding,
+    is_garbage,
+    may_be_int8,
+    reference_limit,
+)
+from validator.check.arithmetic.outputs import OutputKey, Statistic
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, need_after, not_run, off_by
 from validator.check.checks.intermittent import intermittent
@@ -24,12 +31,12 @@ _HOPELESS = 100
 def limits_of(table: Table, comparison: Comparison) -> Limits:
     alone, rounded = (rows_of(comparison.of_kind(kind)) for kind in (Kind.ALONE, Kind.ROUNDED))
     limits, setup = {}, table.setup
-    for key, grain in comparison.grains.items():
+    for key, scale in comparison.scales.items():
         simulated, seen = _errors(rounded, key), sorted(_errors(alone, key))
         finite = list(filter(math.isfinite, simulated))
-        rounding = Rounding(max(finite, default=0), seen[1] if seen[1:] and grain.averages else math.inf)
+        rounding = Rounding(max(finite, default=0), seen[1] if seen[1:] and scale.averages else math.inf)
         is_known = comparison.can_simulate and (finite or not simulated)
-        limits[key] = reference_limit(key, rounding if is_known else None, grain, setup.settings, setup.are_tokens_rare)
+        limits[key] = reference_limit(key, rounding if is_known else None, scale, setup.settings, setup.are_tokens_rare)
     return limits
 
 
@@ -52,31 +59,31 @@ def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[Chec
     repeats = [each for each in comparison.of_kind(Kind.BATCH) if each.probe.purpose in ("finite", "again")]
     again = [each for each in repeats if each.is_sure and each.size == setup.base and each.rows[0].sample in broken]
     available = min(table.available, len(comparison.samples)) if not setup.is_mixed else POOL
-    reading = weigh(rows_of([*alone, *again]), limits, available)
-    if reading and reading.grade and reading.error > reading.limit.fault:
-        if not is_fault(reading):
-            yield [table.alone(min(broken), "finite", turn) for turn in range(WITNESSES - 1) if broken]
+    assessment = assess(rows_of([*alone, *again]), limits, available)
+    if assessment and assessment.grade and assessment.error > assessment.limit.fault:
+        if not is_fault(assessment):
+            yield [table.alone(min(broken), "finite", turn) for turn in range(LEAST_FAILING - 1) if broken]
             yield [_fresh(table, number) for number in range(1, MOST_ROUNDS)]
-        elif not is_gross(reading.key, reading.error, reading.limit):
+        elif not is_garbage(assessment.key, assessment.error, assessment.limit):
             yield [_fresh(table, 1)]
-    if reading and is_fault(reading):
-        return _wrong(reading, table, comparison, limits)
-    if not earlier["batch"].has_failed and (earlier["batch"] is batch.NO_YARDSTICK or len(merged) >= WITNESSES):
+    if assessment and is_fault(assessment):
+        return _wrong(assessment, table, comparison, limits)
+    if not earlier["batch"].has_failed and (earlier["batch"] is batch.NOTHING_ALONE or len(merged) >= LEAST_FAILING):
         # Clients hide what it answers alone, so batches are held to the reference. A check under the cap will tell.
         result = yield from Sizes(table, comparison.answers, limits).search("set `precision`")
         if result.is_troubled:
             return replace(result, provisional=result.has_failed)
     gap = Gap(f"{len(merged)} of the samples alone", "they were wrong, but Triton merged them with clients'")
     gaps = (gap,) if merged and not earlier["batch"].has_failed else ()
-    if reading and reading.grade:
-        result = doubt("against the reference", reading, "set `precision` or `limits`", setup)
+    if assessment and assessment.grade:
+        result = doubt("against the reference", assessment, "set `precision` or `limits`", setup)
         return replace(result, gaps=gaps, intermittent=(yield from intermittent(table, [*alone, *repeats], limits)))
-    if reading and reading.key.statistic is Statistic.WHOLE and _says_nothing(reading, table):
+    if assessment and assessment.key.statistic is Statistic.WHOLE and _says_nothing(assessment, table):
         advice = "use other `samples`" if setup.settings.samples else "give real `samples`"
-        why = f"Rounding alone moves its answers to these inputs by {percent(reading.error)}; {advice}"
+        why = f"Rounding alone moves its answers to these inputs by {percent(assessment.error)}; {advice}"
         return replace(not_run(why), blocks_case=True)
-    if reading or (first and not merged):
-        return CheckResult(Outcome.PASSED, reading=reading, gaps=gaps)
+    if assessment or (first and not merged):
+        return CheckResult(Outcome.PASSED, assessment=assessment, gaps=gaps)
     return not_run("no single row was seen to run alone", *gaps)
 
 
@@ -84,7 +91,7 @@ def _fresh(table: Table, number: int) -> Probe:
     return Probe(table.round(number), Kind.ALONE, "accuracy")
 
 
-def _errors(rows: Sequence[Row], key: Key) -> list[float]:
+def _errors(rows: Sequence[Row], key: OutputKey) -> list[float]:
     return [row.difference.errors[key] for row in rows if key in row.difference.errors]
 
 
@@ -114,19 +121,21 @@ def _simulations(alone: Sequence[Answer], comparison: Comparison, limits: Limits
     return [Probe((sample,), Kind.ROUNDED, need=need) for sample in wanted[:1]]
 
 
-def _says_nothing(reading: Reading, table: Table) -> bool:
+def _says_nothing(assessment: Assessment, table: Table) -> bool:
     """However sensitive a network is, a pass must still mean something."""
     settings = table.setup.settings
     is_declared = settings.precision == "int8" or settings.limits.reference
-    return reading.error > BEYOND_ROUNDING.suspect and not (
-        is_declared or settings.output(reading.key.output).limits.reference
+    return assessment.error > BEYOND_ROUNDING.suspect and not (
+        is_declared or settings.output(assessment.key.output).limits.reference
     )
 
 
-def _wrong(reading: Reading, table: Table, comparison: Comparison, limits: Limits) -> CheckResult:
+def _wrong(assessment: Assessment, table: Table, comparison: Comparison, limits: Limits) -> CheckResult:
     sizes = {each.size for each in comparison.of_kind(Kind.BATCH) if each.is_sure and each.is_wrong(limits)}
-    hint = ("If it is an INT8 engine, set `precision: int8`",) * may_be_int8(reading.key, reading.error, reading.limit)
-    summary = f"Wrong even alone: against the reference, {off_by(reading)}"
+    hint = ("If it is an INT8 engine, set `precision: int8`",) * may_be_int8(
+        assessment.key, assessment.error, assessment.limit
+    )
+    summary = f"Wrong even alone: against the reference, {off_by(assessment)}"
     return CheckResult(
-        Outcome.FAILED, summary, reading, details=hint, sizes_wrong=frozenset({table.setup.base, *sizes})
+        Outcome.FAILED, summary, assessment, details=hint, sizes_wrong=frozenset({table.setup.base, *sizes})
     )

@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from validator.check.arithmetic.grades import Reading
+from validator.check.arithmetic.grades import Assessment
 from validator.check.arithmetic.outputs import Statistic
 from validator.check.table import Need, Probe, Setup
 from validator.core.results import Agreement, Gap, Outcome
@@ -23,7 +23,7 @@ class CheckResult:
     outcome: Outcome
     summary: str = ""
     """One sentence: what is wrong or in doubt, or why the check did not run."""
-    reading: Reading | None = None
+    assessment: Assessment | None = None
     """The telling error."""
     safe_size: int | None = None
     """For a failure, the cap that cures it."""
@@ -50,7 +50,9 @@ class CheckResult:
     @property
     def rank(self) -> tuple[int, bool, float, float]:
         """The worst is a failure that no cap cures, then the one with the lowest cap."""
-        nearness = self.reading.error / self.reading.limit.fault if self.reading and not self.has_failed else 0.0
+        nearness = (
+            self.assessment.error / self.assessment.limit.fault if self.assessment and not self.has_failed else 0.0
+        )
         return self.outcome.gravity * self.is_troubled, self.blocks_pass, -(self.safe_size or 0), nearness
 
     @property
@@ -79,20 +81,20 @@ def need_after(earlier: Results) -> Need:
     return Need.LATER if any(result.safe_size for result in earlier.values()) else Need.SPARE
 
 
-def off_by(reading: Reading) -> str:
-    if math.isinf(reading.error):
+def off_by(assessment: Assessment) -> str:
+    if math.isinf(assessment.error):
         return "answers hold NaN or infinity, or have a wrong shape"
-    if reading.key.statistic is Statistic.SHARE:
-        return f"{reading.error:.0%} of the entries change"
-    part = "a part of each answer is" if reading.key.statistic is Statistic.PART else "answers are"
-    return f"{part} off by {percent(reading.error)}"
+    if assessment.key.statistic is Statistic.SHARE:
+        return f"{assessment.error:.0%} of the entries change"
+    part = "a part of each answer is" if assessment.key.statistic is Statistic.PART else "answers are"
+    return f"{part} off by {percent(assessment.error)}"
 
 
-def doubt(where: str, reading: Reading, remedy: str, setup: Setup) -> CheckResult:
+def doubt(where: str, assessment: Assessment, remedy: str, setup: Setup) -> CheckResult:
     """`remedy` settles an error between the two limits."""
-    if reading.error > reading.limit.fault:
+    if assessment.error > assessment.limit.fault:
         samples = "add other `samples`" if setup.settings.samples else "give real `samples`"
         advice = f"Too few inputs showed it to prove a fault. To settle it, {samples}"
     else:
         advice = f"That is more than rounding usually gives, and less than proves a fault. To settle it, {remedy}"
-    return CheckResult(Outcome.DOUBTFUL, f"In doubt {where}: {off_by(reading)}", reading, details=(advice,))
+    return CheckResult(Outcome.DOUBTFUL, f"In doubt {where}: {off_by(assessment)}", assessment, details=(advice,))

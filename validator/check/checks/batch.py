@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from validator.check.arithmetic.grades import WITNESSES, Reading, level
+from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, level
 from validator.check.arithmetic.limits import Limit, Limits, batch_limit
-from validator.check.arithmetic.outputs import Key, Statistic
+from validator.check.arithmetic.outputs import OutputKey, Statistic
 from validator.check.checks import repeatable
 from validator.check.checks.base import Asking, CheckResult, Results, not_run
 from validator.check.checks.sizes import Sizes
@@ -15,23 +15,23 @@ from validator.check.table import Answer, Kind, Probe, Table, rows_of
 from validator.inputs.batches import covering
 
 _NUDGES = 4
-NO_YARDSTICK = not_run("Triton merged too many of our single rows with clients' requests")
+NOTHING_ALONE = not_run("Triton merged too many of our single rows with clients' requests")
 
 
 def limits_of(table: Table) -> Limits:
     """They follow how far a nudge of the input moves the answer."""
     answers, setup, limits = table.of_kind(Kind.NUDGED), table.setup, {}
-    for key, grain in setup.grains.items():
-        suspect, fault = batch_limit(key, _nudge(answers, key), grain, setup.settings)
+    for key, scale in setup.scales.items():
+        suspect, fault = batch_limit(key, _nudge(answers, key), scale, setup.settings)
         # One that was merged into a wrong batch is inflated. It may withhold a cap, up to a ceiling, but give no pass.
         if answers and key.statistic is Statistic.WHOLE:
             usual = statistics.median_low(row.difference.errors.get(key, 0) for row in rows_of(answers))
-            fault = batch_limit(key, max(usual, _nudge(answers, key)), grain, setup.settings).fault
+            fault = batch_limit(key, max(usual, _nudge(answers, key)), scale, setup.settings).fault
         limits[key] = Limit(suspect, fault)
     return limits
 
 
-def _nudge(answers: Sequence[Answer], key: Key) -> float:
+def _nudge(answers: Sequence[Answer], key: OutputKey) -> float:
     """Beside clients the largest is left out, as lagging statistics now and then pass a merged probe as sure."""
     sure = sorted((each for each in answers if each.is_sure), key=lambda each: level(each.rows, key) or 0.0)
     return level(rows_of(sure[:-1] if any(each.clients for each in sure) else sure), key) or 0.0
@@ -54,16 +54,16 @@ def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     if repeatable.is_unstable(earlier["repeatable"]):
         return not_run("its answers alone are unstable")
     sizes = Sizes(table, table.answers, limits_of(table))
-    if len(sizes.samples) < min(WITNESSES, table.available):
-        return NO_YARDSTICK
+    if len(sizes.samples) < min(LEAST_FAILING, table.available):
+        return NOTHING_ALONE
     yield nudges_for((each for at in sizes.counted.values() for each in at), table)
     result = yield from sizes.search("set `limits.batch`")
-    if result.has_failed and result.reading and result.safe_size == 1:
-        return (yield from _with_side(result, result.reading, sizes))
+    if result.has_failed and result.assessment and result.safe_size == 1:
+        return (yield from _with_side(result, result.assessment, sizes))
     return result
 
 
-def _with_side(result: CheckResult, fault: Reading, sizes: Sizes) -> Asking[CheckResult]:
+def _with_side(result: CheckResult, fault: Assessment, sizes: Sizes) -> Asking[CheckResult]:
     """A difference does not say which side is wrong. One is if it contradicts itself, or ignores its inputs."""
     table, key, limit = sizes.table, fault.key, fault.limit.fault
     if _batches_disagree(fault, sizes):
@@ -88,7 +88,7 @@ def _with_side(result: CheckResult, fault: Reading, sizes: Sizes) -> Asking[Chec
     return replace(result, unproven=True)
 
 
-def _batches_disagree(fault: Reading, sizes: Sizes) -> bool:
+def _batches_disagree(fault: Assessment, sizes: Sizes) -> bool:
     """Or give NaN. A merged probe may have run alone after all, but of three answers, two came from batches."""
     key, limit, errors, novel = fault.key, fault.limit.fault, defaultdict(list), defaultdict(set)
     rows = [row for at in sizes.counted.values() for row in rows_of(at) if key in row.difference.errors]

@@ -2,7 +2,7 @@
 
 import math
 
-from validator.check.arithmetic.grades import WITNESSES, is_fault, weigh
+from validator.check.arithmetic.grades import LEAST_FAILING, assess, is_fault
 from validator.check.arithmetic.limits import Limit
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, off_by
 from validator.check.table import Answer, Kind, Table, rows_of
@@ -14,20 +14,20 @@ _ONLY_INFINITY = Limit(1e300, 1e300)
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
     """In a batch, NaN is an error like any other, so `batch` finds where it starts. See `in_batches`."""
     alone = (each for each in table.of_kind(Kind.ALONE, Kind.BATCH) if table.is_alone(each))
-    limits = dict.fromkeys(table.setup.grains, _ONLY_INFINITY)
+    limits = dict.fromkeys(table.setup.scales, _ONLY_INFINITY)
     broken = [each for each in alone if each.is_sure and each.looks_off(limits)]
-    if not (reading := weigh(rows_of(broken), limits, table.available)):
+    if not (assessment := assess(rows_of(broken), limits, table.available)):
         return CheckResult(Outcome.PASSED)
-    if not (is_fault(reading) and _is_beyond_chance(broken)):
-        yield [table.alone(broken[0].rows[0].sample, "finite", turn) for turn in range(WITNESSES - 1)]
-        return doubt("alone", reading, "", table.setup)
+    if not (is_fault(assessment) and _is_beyond_chance(broken)):
+        yield [table.alone(broken[0].rows[0].sample, "finite", turn) for turn in range(LEAST_FAILING - 1)]
+        return doubt("alone", assessment, "", table.setup)
     sizes = frozenset([table.setup.base])
-    return CheckResult(Outcome.FAILED, f"Wrong even alone: {off_by(reading)}", reading, sizes_wrong=sizes)
+    return CheckResult(Outcome.FAILED, f"Wrong even alone: {off_by(assessment)}", assessment, sizes_wrong=sizes)
 
 
 def in_batches(own: CheckResult, batch: CheckResult) -> CheckResult:
     """What `batch` found is this check's failure too, if it is NaN or a wrong shape."""
-    is_broken = batch.has_failed and batch.reading and math.isinf(batch.reading.error)
+    is_broken = batch.has_failed and batch.assessment and math.isinf(batch.assessment.error)
     return batch if is_broken and not own.has_failed else own
 
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from validator.check.arithmetic.grades import WITNESSES
-from validator.check.arithmetic.limits import Limits, is_gross
+from validator.check.arithmetic.grades import LEAST_FAILING
+from validator.check.arithmetic.limits import Limits, is_garbage
 from validator.check.checks.base import Asking
 from validator.check.table import Answer, Kind, Probe, Table
 
@@ -18,7 +18,7 @@ def intermittent(table: Table, answers: Sequence[Answer], limits: Limits) -> Ask
         is_certain = answer.is_sure and not (answer.size == table.setup.base and answer.clients)
         if not spoiled or answer.may_be_padded:
             continue
-        if len(spoiled) >= WITNESSES and spoiled == set(samples):
+        if len(spoiled) >= LEAST_FAILING and spoiled == set(samples):
             counts = True
         elif is_certain:
             yield [again := Probe(samples, Kind.BATCH, "again")]
@@ -33,4 +33,4 @@ def intermittent(table: Table, answers: Sequence[Answer], limits: Limits) -> Ask
 
 def _spoiled(answer: Answer, limits: Limits) -> set[int]:
     errors = ((row.sample, key, error) for row in answer.rows for key, error in row.difference.errors.items())
-    return {sample for sample, key, error in errors if is_gross(key, error, limits[key])}
+    return {sample for sample, key, error in errors if is_garbage(key, error, limits[key])}

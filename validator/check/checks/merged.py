@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from validator.check.arithmetic.grades import Reading, is_fault, weigh_unconfirmed
+from validator.check.arithmetic.grades import Assessment, assess_unconfirmed, is_fault
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
@@ -28,7 +28,7 @@ def check(table: Table, earlier: Results) -> Asking[CheckResult]:
 def can_tell(earlier: Results) -> bool:
     """Requests that are sent together make batches, and overlap, so both must be right first."""
     has_failed = earlier["batch"].has_failed or earlier["repeatable"].has_failed
-    return not has_failed and earlier["batch"] is not batch.NO_YARDSTICK
+    return not has_failed and earlier["batch"] is not batch.NOTHING_ALONE
 
 
 def search(sizes: Sizes) -> Asking[CheckResult]:
@@ -53,38 +53,38 @@ def search(sizes: Sizes) -> Asking[CheckResult]:
         is_wrong = any(each in sizes.wrong_when_merged for each in together)
         if (is_odd or is_wrong) and (fault := (yield from _confirm(sizes, Kind.TOGETHER, setup.merge_size))):
             return _failure(fault, sizes)
-    reading = weigh_unconfirmed(rows_of(sizes.merged), sizes.limits, table.available)
+    assessment = assess_unconfirmed(rows_of(sizes.merged), sizes.limits, table.available)
     has_clients = any(each.clients for each in sizes.merged)
     # Clients may have made a size that rounds worse than any of ours.
-    if reading and reading.grade and (reading.error > reading.limit.fault or not has_clients):
-        result = doubt("among other requests", reading, "set `limits.batch`", setup)
+    if assessment and assessment.grade and (assessment.error > assessment.limit.fault or not has_clients):
+        result = doubt("among other requests", assessment, "set `limits.batch`", setup)
         details = ("To settle it, run `canary`, which has no clients",) if has_clients else result.details
         struck = yield from intermittent(table, sizes.merged, sizes.limits)
         return replace(result, details=details, intermittent=struck)
     if crash := table.crash_when_together:
         return replace(not_run(f"Requests that were sent together failed: {crash}"), blocks_pass=True, errored=True)
     if clients_did_it or any(each.as_sent is AsSent.MERGED for each in together):
-        return CheckResult(Outcome.PASSED, reading=reading)
+        return CheckResult(Outcome.PASSED, assessment=assessment)
     if not setup.merge_size:
         return not_run("no batcher merges its requests")
     why = "Triton was not seen to merge ours"
     return not_run(why, Gap(MERGED_REQUESTS, why, GapKind.MERGES))
 
 
-def _confirm(sizes: Sizes, kind: Kind, size: int) -> Asking[Reading | None]:
+def _confirm(sizes: Sizes, kind: Kind, size: int) -> Asking[Assessment | None]:
     """On fresh samples."""
     answers = [each for each in sizes.merged if (each.probe.kind, each.probe.purpose) == (kind, "merge")]
     answers = [each for each in answers if not each.may_be_padded]
-    if is_fault(reading := sizes.weigh(answers)):
-        return reading
+    if is_fault(assessment := sizes.assess(answers)):
+        return assessment
     samples = yield from sizes.fresh(1)
-    rounds = _MOST_ROUNDS if reading and reading.grade else _ROUNDS_IF_RIGHT
+    rounds = _MOST_ROUNDS if assessment and assessment.grade else _ROUNDS_IF_RIGHT
     batches = rotations(size, samples) * rounds if kind is Kind.BARE else shuffles(size, samples, POOL * rounds)
     yield [Probe(each.samples, kind, "merge", turn) for turn, each in enumerate(batches)]
     return None
 
 
-def _failure(fault: Reading, sizes: Sizes) -> CheckResult:
+def _failure(fault: Assessment, sizes: Sizes) -> CheckResult:
     base = sizes.table.setup.base
     return CheckResult(
         Outcome.FAILED,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from validator.check.arithmetic.grades import Grade, Reading, is_fault, weigh, weigh_unconfirmed
+from validator.check.arithmetic.grades import Assessment, Grade, assess, assess_unconfirmed, is_fault
 from validator.check.arithmetic.limits import Limits, repeat_limit
 from validator.check.arithmetic.outputs import Statistic
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, not_run, off_by
@@ -21,7 +21,7 @@ _OVERLAP_ROUNDS = 6
 
 
 def limits_of(table: Table) -> Limits:
-    return {key: repeat_limit(key, grain, table.setup.settings) for key, grain in table.setup.grains.items()}
+    return {key: repeat_limit(key, scale, table.setup.settings) for key, scale in table.setup.scales.items()}
 
 
 def check(table: Table, earlier: Results) -> Asking[CheckResult]:
@@ -35,7 +35,7 @@ def check(table: Table, earlier: Results) -> Asking[CheckResult]:
 
 
 def is_unstable(result: CheckResult) -> bool:
-    """Even one at a time, so that no answer alone is a yardstick for a batch."""
+    """Even one at a time, so that no answer alone can be compared with a batch."""
     return result.has_failed and bool(result.sizes_wrong)
 
 
@@ -57,26 +57,26 @@ def _one_at_a_time(table: Table, limits: Limits) -> Asking[CheckResult]:
         if table.is_alone(each) and each.as_sent.value
         if (each.is_sure and each.rows[0].sample in ran_alone) or not each.looks_off(limits)
     ]
-    if not (reading := weigh(rows_of(repeats), limits, table.available)):
+    if not (assessment := assess(rows_of(repeats), limits, table.available)):
         return not_run("no repeat of a request was seen to run alone")
-    if not reading.grade:
-        return CheckResult(Outcome.PASSED, reading=reading)
+    if not assessment.grade:
+        return CheckResult(Outcome.PASSED, assessment=assessment)
     few = _ANSWERS_OF_AN_INSTANCE * instances
     changing = _samples_that_keep_changing(few, repeats, limits, table.setup)
-    if changing >= min(2, table.available) or _is_confirmed(reading, repeats, limits):
-        return _unstable(reading, table)
-    for number in range(MOST_ROUNDS if reading.error > reading.limit.fault else 1):
+    if changing >= min(2, table.available) or _is_confirmed(assessment, repeats, limits):
+        return _unstable(assessment, table)
+    for number in range(MOST_ROUNDS if assessment.error > assessment.limit.fault else 1):
         yield [table.alone(sample, "repeat", turn) for sample in table.round(number) for turn in range(2)]
     turns = range((few + POOL) * (MOST_ROUNDS if changing else 1))  # A rare slip takes long to hit a second sample.
     yield [table.alone(sample, "again and again", turn, Need.SPARE) for turn in turns for sample in samples]
-    result = doubt("when a request is sent again", reading, "set `limits.batch`", setup)
+    result = doubt("when a request is sent again", assessment, "set `limits.batch`", setup)
     return replace(result, intermittent=(yield from intermittent(table, repeats, limits)))
 
 
-def _is_confirmed(reading: Reading, repeats: Sequence[Answer], limits: Limits) -> bool:
+def _is_confirmed(assessment: Assessment, repeats: Sequence[Answer], limits: Limits) -> bool:
     """Beside clients, lagging statistics now and then pass a merged probe as sure."""
     wrong = sum(each.is_wrong(limits) for each in repeats)
-    return is_fault(reading) and (wrong >= _LEAST_SHARE * len(repeats) or not any(each.clients for each in repeats))
+    return is_fault(assessment) and (wrong >= _LEAST_SHARE * len(repeats) or not any(each.clients for each in repeats))
 
 
 def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Limits, setup: Setup) -> int:
@@ -94,10 +94,10 @@ def _samples_that_keep_changing(few: int, repeats: Sequence[Answer], limits: Lim
     return sum(sample in returned or len(seen - {0}) >= few for sample, seen in variants.items())
 
 
-def _unstable(reading: Reading, table: Table) -> CheckResult:
-    summary = f"Unstable: when the same request is sent again, {off_by(reading)}"
-    reading = replace(reading, grade=Grade.FAULT)
-    return CheckResult(Outcome.FAILED, summary, reading, sizes_wrong=frozenset([table.setup.base]))
+def _unstable(assessment: Assessment, table: Table) -> CheckResult:
+    summary = f"Unstable: when the same request is sent again, {off_by(assessment)}"
+    assessment = replace(assessment, grade=Grade.FAULT)
+    return CheckResult(Outcome.FAILED, summary, assessment, sizes_wrong=frozenset([table.setup.base]))
 
 
 def _overlapping(table: Table, limits: Limits, size: int) -> Asking[CheckResult]:
@@ -111,17 +111,19 @@ def _overlapping(table: Table, limits: Limits, size: int) -> Asking[CheckResult]
     probes = [Probe(batches[turn % len(batches)], Kind.OVERLAPPING, "", turn) for turn in range(_OVERLAP_ROUNDS)]
     yield [replace(probe, need=Need.LATER if is_batch_fault else Need.SPARE) for probe in probes[:2]]
     answers = [each for each in table.of_kind(Kind.OVERLAPPING) if each.size == size and each.is_sure]
-    if not (reading := weigh(rows_of(answers), limits, table.available)):
+    if not (assessment := assess(rows_of(answers), limits, table.available)):
         what = f"overlapping requests of size {size}"
         if is_batch_fault:
             return not_run("", Gap(what, "a check under a cap can try them", GapKind.OPEN))
         return not_run("", Gap(what, "ours could not be sent at once and unmerged"))
-    if reading.grade:
+    if assessment.grade:
         yield [*probes, *(Probe(batch, Kind.BATCH, "after overlap", turn) for turn in range(2) for batch in batches)]
-        if is_fault(reading) and sum(each.is_wrong(limits) for each in answers) >= _LEAST_SHARE * len(answers):
-            summary = f"Wrong while requests overlap on its {table.setup.instances} instances: {off_by(reading)}"
-            return CheckResult(Outcome.FAILED, summary, reading, details=("One instance may be right: try `count: 1`",))
-        reading = weigh_unconfirmed(rows_of(answers), limits, table.available) or reading
-    if reading.grade:
-        return doubt("while requests overlap", reading, "set `limits.batch`", table.setup)
-    return CheckResult(Outcome.PASSED, reading=reading)
+        if is_fault(assessment) and sum(each.is_wrong(limits) for each in answers) >= _LEAST_SHARE * len(answers):
+            summary = f"Wrong while requests overlap on its {table.setup.instances} instances: {off_by(assessment)}"
+            return CheckResult(
+                Outcome.FAILED, summary, assessment, details=("One instance may be right: try `count: 1`",)
+            )
+        assessment = assess_unconfirmed(rows_of(answers), limits, table.available) or assessment
+    if assessment.grade:
+        return doubt("while requests overlap", assessment, "set `limits.batch`", table.setup)
+    return CheckResult(Outcome.PASSED, assessment=assessment)

@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from validator.check.arithmetic.grades import (
-    WITNESSES,
+    LEAST_FAILING,
+    Assessment,
     Grade,
-    Reading,
-    gravest,
+    assess,
+    assess_unconfirmed,
     is_fault,
     severity,
-    weigh,
-    weigh_unconfirmed,
+    worst_of,
 )
 from validator.check.arithmetic.limits import Limits
-from validator.check.arithmetic.outputs import Key, Statistic
+from validator.check.arithmetic.outputs import OutputKey, Statistic
 from validator.check.checks.base import TOO_BUSY, Asking, CheckResult, doubt, not_run, off_by
 from validator.check.checks.intermittent import intermittent
 from validator.check.table import MOST_ROUNDS, Answer, Cause, Kind, Need, Probe, Table, rows_of
@@ -39,7 +39,7 @@ class Sizes:
     """A right answer counts for its size if it may have run as sent, and a wrong one only if it surely did."""
 
     def __init__(
-        self, table: Table, answers: Sequence[Answer], limits: Limits, calibrated: Collection[Key] = ()
+        self, table: Table, answers: Sequence[Answer], limits: Limits, calibrated: Collection[OutputKey] = ()
     ) -> None:
         self.table, self.limits, self._calibrated, self._base = table, limits, calibrated, table.setup.base
         self.samples = sorted({row.sample for each in answers if each.probe.kind is Kind.ALONE for row in each.rows})
@@ -55,8 +55,8 @@ class Sizes:
                 self.merged.append(answer)
         self.wrong_when_merged = [each for each in self.merged if each.is_wrong(limits) and not each.may_be_padded]
 
-    def weigh(self, answers: Sequence[Answer]) -> Reading | None:
-        return weigh(rows_of(answers), self.limits, self.table.available, self._calibrated)
+    def assess(self, answers: Sequence[Answer]) -> Assessment | None:
+        return assess(rows_of(answers), self.limits, self.table.available, self._calibrated)
 
     def at(self, size: int, purpose: str | None = None) -> list[Answer]:
         return [each for each in self.counted.get(size, ()) if purpose in (None, each.probe.purpose)]
@@ -68,33 +68,33 @@ class Sizes:
         """The samples of a round that can be judged, or else all that can."""
         yield [Probe(samples := self.table.round(number), Kind.ALONE)]
         usable = [sample for sample in samples if sample in self.samples]
-        return usable if len(usable) >= min(WITNESSES, self.table.available) else self.samples
+        return usable if len(usable) >= min(LEAST_FAILING, self.table.available) else self.samples
 
     def search(self, remedy: str) -> Asking[CheckResult]:
         """`remedy` is what would settle a doubt."""
         if fault := (yield from self._find_fault()):
             return (yield from self._climb(fault))
         batches = [answer for answers in self.counted.values() for answer in answers]
-        followed = (self.weigh(self.at(size)) for size in self.counted if self.at(size, "confirm"))
-        rest = weigh_unconfirmed(rows_of(batches), self.limits, self.table.available)
-        reading = gravest([*(replace(each, grade=min(each.grade, Grade.DOUBT)) for each in followed if each), rest])
+        followed = (self.assess(self.at(size)) for size in self.counted if self.at(size, "confirm"))
+        rest = assess_unconfirmed(rows_of(batches), self.limits, self.table.available)
+        assessment = worst_of([*(replace(each, grade=min(each.grade, Grade.DOUBT)) for each in followed if each), rest])
         sizes = yield from intermittent(self.table, batches, self.limits)
         gaps, errors = tuple(self._gaps()), self.table.refused(Cause.ERROR)
-        if reading and reading.grade:
-            result = doubt(f"in batches of {reading.row.size}", reading, remedy, self.table.setup)
+        if assessment and assessment.grade:
+            result = doubt(f"in batches of {assessment.row.size}", assessment, remedy, self.table.setup)
             return replace(result, gaps=gaps, sizes_in_doubt=self._in_doubt(), intermittent=sizes, errored=bool(errors))
         if errors:
             return replace(not_run(errors[min(errors)].why, *gaps), blocks_pass=True, errored=True)
         if self._left_too_much():
             return replace(not_run(TOO_BUSY, *gaps), blocks_case=True)
-        if reading:
-            return CheckResult(Outcome.PASSED, reading=reading, gaps=gaps)
+        if assessment:
+            return CheckResult(Outcome.PASSED, assessment=assessment, gaps=gaps)
         setup = self.table.setup
         if setup.largest == 1 < setup.layout.largest and not (setup.is_mixed or setup.layout.joins_rows):
             return replace(not_run("No batch could be sent", *gaps), blocks_case=True)
         return not_run("no batch above 1 ran", *gaps)
 
-    def _find_fault(self) -> Asking[Reading | None]:
+    def _find_fault(self) -> Asking[Assessment | None]:
         """What is over the limit is settled before the sweep goes on, since more wrong batches could hurt clients."""
         setup = self.table.setup
         for size in self._worst_sizes(over_limit=True) or [setup.largest] * setup.is_obvious:
@@ -124,14 +124,14 @@ class Sizes:
             sizes = [size for size in seen if not over_limit or any(each.is_wrong({key: limit}) for each in seen[size])]
             scores = {size: score for size in sizes if (score := severity(rows_of(seen[size]), key, limit))}
             worst.update(sorted(scores, key=lambda size: -scores[size])[:2])
-        confirmed = (size for size in sorted(self.counted) if is_fault(self.weigh(self.at(size, "confirm"))))
+        confirmed = (size for size in sorted(self.counted) if is_fault(self.assess(self.at(size, "confirm"))))
         return [*confirmed, *sorted(worst)[:_MOST_FOLLOW_UPS]]
 
-    def _confirm(self, size: int) -> Asking[Reading | None]:
+    def _confirm(self, size: int) -> Asking[Assessment | None]:
         """Only probes that were sent after a doubt arose can prove it: fresh samples, each in every row."""
         answers = self.at(size, "confirm")
-        if is_fault(reading := self.weigh(answers)):
-            return reading
+        if is_fault(assessment := self.assess(answers)):
+            return assessment
         # NaN may need the very sample that showed it.
         culprits = [row.sample for row in rows_of(self.at(size)) if math.inf in row.difference.errors.values()][:1]
         # The first pool has a turn too, since the fault may need its samples, such as the only ones with padding.
@@ -141,7 +141,11 @@ class Sizes:
                 yield list(self._each_after_a_single_row(size, samples, turn))
                 if not any(each.is_wrong(self.limits) for each in answers):
                     break
-            if not ((reading := self.weigh(self.at(size))) and reading.grade and reading.error > reading.limit.fault):
+            if not (
+                (assessment := self.assess(self.at(size)))
+                and assessment.grade
+                and assessment.error > assessment.limit.fault
+            ):
                 break
         return None
 
@@ -170,7 +174,7 @@ class Sizes:
     def _confidence(self, size: int) -> int:
         return sum(_CERTAIN if each.as_sent.value >= AsSent.LIKELY.value else 1 for each in self.at(size))
 
-    def _climb(self, fault: Reading) -> Asking[CheckResult]:
+    def _climb(self, fault: Assessment) -> Asking[CheckResult]:
         """From the smallest size, to the first that is not right."""
         table, right, stop, caveat = self.table, self._base, fault.row.size, ""
         is_erratic = not all(each.is_wrong(self.limits) for each in self.at(stop) if each.is_sure)
@@ -182,9 +186,9 @@ class Sizes:
             rungs.update(range(stop))
         while stop - right > 1:
             size = min((rung for rung in rungs if right < rung < stop), default=(right + stop) // 2)
-            reading, why = yield from self._try_rung(size, is_erratic)
-            right, stop = (right, size) if why or reading else (size, stop)
-            fault, caveat = (reading, "") if reading else (fault, why or caveat)
+            assessment, why = yield from self._try_rung(size, is_erratic)
+            right, stop = (right, size) if why or assessment else (size, stop)
+            fault, caveat = (assessment, "") if assessment else (fault, why or caveat)
         # Now that nothing depends on it, chart the other sizes.
         yield [replace(probe, need=Need.LATER) for probe in table.setup.sweep]
         sizes = (size for size in range(self._base, stop) if size <= right and size not in table.refused(Cause.PROFILE))
@@ -212,12 +216,12 @@ class Sizes:
                 bounds.append(answer.size + 1)
         return min(bounds)
 
-    def _try_rung(self, size: int, is_erratic: bool) -> Asking[tuple[Reading | None, str]]:
-        """A fault, or why the size is not known to be right. With a fault at a larger size, one witness is enough."""
+    def _try_rung(self, size: int, is_erratic: bool) -> Asking[tuple[Assessment | None, str]]:
+        """A fault, or why the size is not known to be right. With a fault at a larger size, one sample is enough."""
         table, answers = self.table, self.at(size)
-        reading = self.weigh(answers) if self.look_off(answers) else None
-        if reading and _is_over(reading):
-            return replace(reading, grade=Grade.FAULT), ""
+        assessment = self.assess(answers) if self.look_off(answers) else None
+        if assessment and _is_over(assessment):
+            return replace(assessment, grade=Grade.FAULT), ""
         # Clients seldom run at exactly a large size, so there one execution of it is very likely ours.
         confidence = _CONFIDENCE_IN_CLIMB if size <= EVERY_SIZE_UP_TO else 1
         yield [table.alone(0, "before rung", size, Need.SPARE)]
@@ -227,20 +231,22 @@ class Sizes:
             yield from self._insist(size, batches, confidence, turn)
             if answers:
                 break
-        is_unsettled = self._confidence(size) < confidence and not (reading and reading.grade)
+        is_unsettled = self._confidence(size) < confidence and not (assessment and assessment.grade)
         if is_unsettled and any(each.size == size for each in self.wrong_when_merged):
             return None, "which went wrong too, though clients' requests may have been merged with it"
         if not answers and size not in table.refused(Cause.PROFILE):
             refusal = table.refused(*Cause).get(size)
             return None, f"which could not be checked: {refusal.why if refusal else 'the response cache answered'}"
         # Labels are judged by a vote, which needs each sample in every row.
-        if reading and not reading.grade and (fault := (yield from self._confirm(size))):
+        if assessment and not assessment.grade and (fault := (yield from self._confirm(size))):
             return fault, ""
-        return None, f"which is in doubt: {off_by(reading)}" if reading and reading.grade else ""
+        return None, f"which is in doubt: {off_by(assessment)}" if assessment and assessment.grade else ""
 
     def _in_doubt(self) -> frozenset[int]:
-        readings = {size: self.weigh(answers) for size, answers in self.counted.items() if self.look_off(answers)}
-        return frozenset(size for size, reading in readings.items() if reading and reading.grade and size > self._base)
+        assessments = {size: self.assess(answers) for size, answers in self.counted.items() if self.look_off(answers)}
+        return frozenset(
+            size for size, assessment in assessments.items() if assessment and assessment.grade and size > self._base
+        )
 
     def _unsent(self) -> dict[int, str]:
         """For the load."""
@@ -268,5 +274,7 @@ class Sizes:
         return bool(left) and (not self.counted or sent < min(clients, max(left)))
 
 
-def _is_over(reading: Reading) -> bool:
-    return is_fault(reading) or (reading.error > reading.limit.fault and reading.key.statistic is not Statistic.SHARE)
+def _is_over(assessment: Assessment) -> bool:
+    return is_fault(assessment) or (
+        assessment.error > assessment.limit.fault and assessment.key.statistic is not Statistic.SHARE
+    )

@@ -15,8 +15,8 @@ from validator.engines.inspection import built_with, is_rtx
 from validator.inputs.constraints import is_outside_profiles, profile_ends
 from validator.quarantine.effects.placeholders import hold_place, unload_own
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.diff import Change
-from validator.quarantine.rules.mitigations import with_measure
+from validator.quarantine.rules.diff import Diff
+from validator.quarantine.rules.mitigations import with_mitigation
 from validator.repository.buckets.files import readable
 from validator.repository.config import ModelConfig
 from validator.repository.config.limits import without_cache
@@ -38,7 +38,7 @@ _SECONDS = 3.0
 
 @contextmanager
 def private_copy(
-    locked: LockedState, triton: TritonControl, change: Change, model: str, config: ModelConfig, version: str
+    locked: LockedState, triton: TritonControl, change: Diff, model: str, config: ModelConfig, version: str
 ) -> Iterator[str]:
     """Yields a new name each time: given new bytes under a name and config that it has, Triton keeps the old."""
     name, folder, record = COPY_PREFIX + uuid.uuid4().hex[:12], change.seen.files[model].folder, change.record
@@ -57,7 +57,7 @@ def private_copy(
         except Rejected:
             # A failed first load leaves Triton not ready until that name loads. The engine may load under the cap.
             # If it does not, neither will the plan that the placeholder makes Triton read.
-            capped = with_measure(config, record.measure or record.desired.wanted)
+            capped = with_mitigation(config, record.mitigation or record.desired.wanted)
             for other in () if is_held else (capped, placeholder(change.seen.served[model].config)):
                 with suppress(Rejected):
                     triton.load(name, other, files)
@@ -69,7 +69,7 @@ def private_copy(
         locked.put(locked.saved(record).with_applied(private_copy=""))
 
 
-def require_same_engine(locked: LockedState, triton: TritonControl, change: Change, model: str, optional: bool) -> None:
+def require_same_engine(locked: LockedState, triton: TritonControl, change: Diff, model: str, optional: bool) -> None:
     """No call tells which plan Triton has loaded. With `optional`, only a difference that is seen is refused."""
     served, folder = change.seen.served[model], change.seen.files[model].folder
     max_bytes = request_byte_limit(change.settings.max_request_bytes)

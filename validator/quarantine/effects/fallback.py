@@ -12,8 +12,8 @@ from validator.core.settings import Settings
 from validator.core.tensors import VARIABLE, Signature, TensorSpec, fits
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.backends import require_onnxruntime
-from validator.quarantine.rules.diff import Change
-from validator.quarantine.rules.mitigations import filled_in, with_measure
+from validator.quarantine.rules.diff import Diff
+from validator.quarantine.rules.mitigations import filled_in, with_mitigation
 from validator.repository.config import ModelConfig
 from validator.repository.config.traits import is_onnx, model_file_name, signature_of
 from validator.repository.onnx_file import BadOnnx, self_contained
@@ -21,11 +21,11 @@ from validator.repository.onnx_limits import why_runtime_refuses
 from validator.repository.references import reference_file
 from validator.runners.onnx import OnnxReference
 from validator.state.journal import put_file, remove_temporaries
-from validator.state.record import COPY_NAME, Measure, Quarantine
+from validator.state.record import COPY_NAME, Mitigation, Quarantine
 from validator.state.store import LockedState
 
 
-def fallback_for(change: Change, triton: TritonControl | None, config: ModelConfig, limit: int) -> Measure:
+def fallback_for(change: Diff, triton: TritonControl | None, config: ModelConfig, limit: int) -> Mitigation:
     """Once ONNX Runtime has shown that it can stand in for every version."""
     if change.file is None:
         raise Refused("a fallback needs the model's ONNX source; pass --repository")
@@ -35,9 +35,9 @@ def fallback_for(change: Change, triton: TritonControl | None, config: ModelConf
     if change.obstacle and not in_place:
         raise Refused(f"the ONNX source cannot be copied in: {change.obstacle}. Put it beside the plan as model.onnx")
     served = change.served.config if change.served else None
-    measure = Measure("fallback", onnx_name=own_name if in_place else COPY_NAME)
-    measure = replace(measure, filled_in=filled_in(config, served, limit))
-    target = with_measure(config, measure)
+    mitigation = Mitigation("fallback", onnx_name=own_name if in_place else COPY_NAME)
+    mitigation = replace(mitigation, filled_in=filled_in(config, served, limit))
+    target = with_mitigation(config, mitigation)
     # Only an explicit-mode Triton tries the change before it is written.
     is_tried = change.seen.mode == "explicit" and change.model in change.lagging
     for source in set(sources.values()):
@@ -45,12 +45,12 @@ def fallback_for(change: Change, triton: TritonControl | None, config: ModelConf
         if not is_tried and (why := why_runtime_refuses(source, target, triton.server.version() if triton else None)):
             raise Refused(f"Triton could not start with {source} in the engine's place: {why}")
     require_onnxruntime(change)
-    return measure
+    return mitigation
 
 
-def add_copies(locked: LockedState, change: Change) -> None:
+def add_copies(locked: LockedState, change: Diff) -> None:
     record, file = change.record, change.file
-    if file is None or record.measure is None or record.measure.onnx_name != COPY_NAME:
+    if file is None or record.mitigation is None or record.mitigation.onnx_name != COPY_NAME:
         raise Rejected(
             f"version {min(set(change.protected_versions) - change.seen.with_onnx)} has no ONNX file to serve"
         )
@@ -79,7 +79,7 @@ def remove_copies(locked: LockedState, record: Quarantine) -> None:
     locked.put(record.with_applied(copies=()))
 
 
-def _sources(change: Change, folder: Path, config: ModelConfig) -> dict[str, Path]:
+def _sources(change: Diff, folder: Path, config: ModelConfig) -> dict[str, Path]:
     sources = {}
     for version in change.protected_versions:
         source = folder / version / model_file_name(config) if is_onnx(config) else None

@@ -18,9 +18,9 @@ from validator.state.store import LockedState
 def move_out(locked: LockedState, record: Quarantine, folders: Sequence[Path]) -> Quarantine:
     """`folders` come outermost ensemble first: Triton does not start on an ensemble that lacks a member."""
     for folder in folders:
-        # A new place each time, since an earlier copy of this folder may still be parked.
+        # A new place each time, since an earlier copy of this folder may still be moved out.
         place = locked.store.folder.resolve() / "unloaded" / uuid.uuid4().hex[:8] / folder.name
-        record = locked.put(record.with_applied(parked={**record.applied.parked, str(folder): str(place)}))
+        record = locked.put(record.with_applied(moved_out={**record.applied.moved_out, str(folder): str(place)}))
         with explained(place):
             place.parent.mkdir(parents=True)
             try:
@@ -37,10 +37,10 @@ def move_out(locked: LockedState, record: Quarantine, folders: Sequence[Path]) -
 
 
 def move_back(locked: LockedState, record: Quarantine, repositories: Repositories) -> Quarantine:
-    """Members come back before their ensembles. An ensemble that Triton could not load yet stays parked."""
+    """Members come back before their ensembles. An ensemble that Triton could not load yet stays moved out."""
     while ready := [
         (Path(home), Path(place))
-        for home, place in record.applied.parked.items()
+        for home, place in record.applied.moved_out.items()
         if os.path.lexists(home) or not os.path.lexists(place) or _could_load(Path(place), repositories)
     ]:
         home, place = ready[0]
@@ -53,8 +53,8 @@ def move_back(locked: LockedState, record: Quarantine, repositories: Repositorie
                 disk.move_folder(place, home)
                 place.parent.rmdir()
             locked.audit(record.model, f"move {place} to {home}", "it is released")
-        remaining = {each: place for each, place in record.applied.parked.items() if each != str(home)}
-        record = locked.put(record.with_applied(parked=remaining))
+        remaining = {each: place for each, place in record.applied.moved_out.items() if each != str(home)}
+        record = locked.put(record.with_applied(moved_out=remaining))
     return record
 
 

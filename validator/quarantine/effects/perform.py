@@ -8,27 +8,27 @@ from dataclasses import replace
 from validator.core.errors import Refused, Rejected
 from validator.quarantine.effects import configs, copies, fallback, folders, placeholders, split
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.effects.validation import vetted
+from validator.quarantine.effects.validation import validated
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules.decide import QUIET_SECONDS
-from validator.quarantine.rules.diff import Change, served_diff
-from validator.quarantine.rules.mitigations import profiles_to_drop, with_measure
+from validator.quarantine.rules.diff import Diff, served_diff
+from validator.quarantine.rules.mitigations import profiles_to_drop, with_mitigation
 from validator.quarantine.rules.policy import attempting
 from validator.repository.config.marks import marked
 from validator.state.record import Quarantine
 from validator.state.store import LockedState
 
 
-def perform(action: do.Action, change: Change, locked: LockedState, triton: TritonControl | None) -> None:
+def perform(action: do.Action, change: Diff, locked: LockedState, triton: TritonControl | None) -> None:
     record, files = locked.saved(change.record), change.seen.files
     match action:
         case do.Reject():
             raise Rejected(action.reason)
         case do.Settle():
             time.sleep(QUIET_SECONDS)
-        case do.Vet():
-            locked.put(vetted(change, triton))
+        case do.Validate():
+            locked.put(validated(change, triton))
         case do.CountRevert():
             locked.audit(record.model, "notice a revert", "our change is gone, so it is made again")
             for edit in action.edits:
@@ -40,11 +40,11 @@ def perform(action: do.Action, change: Change, locked: LockedState, triton: Trit
         case do.Touch() | do.Rearm():
             configs.touch_versions(files[action.model])
         case do.Resplit():
-            locked.put(vetted(Change(attempting(record, record.measure), change.seen, change.settings), triton))
-        case do.AddSecondModel() if record.measure:
-            split.add_second_model(locked, change, files[record.model], record.measure)
-        case do.FillPlaceholder() if record.measure:
-            split.fill_placeholder(locked, files[record.model], record.measure)
+            locked.put(validated(Diff(attempting(record, record.mitigation), change.seen, change.settings), triton))
+        case do.AddSecondModel() if record.mitigation:
+            split.add_second_model(locked, change, files[record.model], record.mitigation)
+        case do.FillPlaceholder() if record.mitigation:
+            split.fill_placeholder(locked, files[record.model], record.mitigation)
         case do.Unmask():
             placeholders.unmask(locked, change)
         case do.RemoveSecondModel():
@@ -62,7 +62,7 @@ def perform(action: do.Action, change: Change, locked: LockedState, triton: Trit
             _ask_triton(action, change, locked, triton)
 
 
-def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: TritonControl) -> None:
+def _ask_triton(action: do.Action, change: Diff, locked: LockedState, triton: TritonControl) -> None:
     record, name, timeout = locked.saved(change.record), action.model, change.settings.timeout
     match action:
         case do.RemovePrivateCopy():
@@ -87,7 +87,7 @@ def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: 
             locked.audit(record.model, f"load {name}", _why(record))
             if name in change.seen.served:  # An override outlives a load, unless the folder has changed.
                 configs.touch_versions(change.seen.files[name])
-            elif record.measure and name == record.measure.second_name:
+            elif record.mitigation and name == record.mitigation.second_name:
                 placeholders.hold_place(locked, triton, change, name, record.model, change.protected_versions)
             with _undoable(locked, record, action.optional):
                 triton.load(name)
@@ -96,17 +96,17 @@ def _ask_triton(action: do.Action, change: Change, locked: LockedState, triton: 
             triton.unload(name, timeout)
 
 
-def _override(action: do.Override, change: Change, locked: LockedState, triton: TritonControl) -> None:
+def _override(action: do.Override, change: Diff, locked: LockedState, triton: TritonControl) -> None:
     """No call tells which profiles admit a cap, so Triton is asked by trial."""
-    measure, own = change.record.measure, change.in_triton.own
-    trials = [(measure, action.config)]
-    if own and measure and measure.action == "cap" and action.model == change.model:
+    mitigation, own = change.record.mitigation, change.in_triton.own
+    trials = [(mitigation, action.config)]
+    if own and mitigation and mitigation.action == "cap" and action.model == change.model:
         for guess in profiles_to_drop(own.source.original):
-            candidate = replace(measure, dropped_profiles=guess)
-            config = marked(with_measure(own.source.original, candidate), own.source.original)
+            candidate = replace(mitigation, dropped_profiles=guess)
+            config = marked(with_mitigation(own.source.original, candidate), own.source.original)
             if action.config.HasField("version_policy"):
                 config.version_policy.CopyFrom(action.config.version_policy)
-            trials += [(candidate, config)] * (candidate != measure)
+            trials += [(candidate, config)] * (candidate != mitigation)
     rejections = []
     for accepted, config in trials:
         try:
@@ -116,7 +116,7 @@ def _override(action: do.Override, change: Change, locked: LockedState, triton: 
             if "binding dimension" not in str(rejection):  # Anything else, such as memory, is no profile's fault.
                 break
         else:
-            record = locked.saved(change.record).with_applied(measure=accepted)
+            record = locked.saved(change.record).with_applied(mitigation=accepted)
             if not config.max_batch_size and action.model == change.model and (served := triton.config(action.model)):
                 record = record.with_applied(original_limit=served.max_batch_size)  # A new engine may fill in less.
             locked.put(record)
@@ -139,6 +139,6 @@ def _undoable(locked: LockedState, record: Quarantine, optional: bool = False) -
 
 
 def _why(record: Quarantine) -> str:
-    if record.measure:
-        return f"{record.measure}: {record.desired.reason}"
+    if record.mitigation:
+        return f"{record.mitigation}: {record.desired.reason}"
     return record.applied.obstacle or "it is released"

@@ -8,7 +8,7 @@ from pathlib import Path
 from validator.core.errors import Rejected
 from validator.quarantine.effects.configs import touch_versions
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.diff import Diff
 from validator.repository.config.placeholder import placeholder
 from validator.repository.config.splitting import engine_behind
 from validator.state.store import LockedState
@@ -18,7 +18,7 @@ _MASKS = ("co", "confi")
 
 
 def hold_place(
-    locked: LockedState, triton: TritonControl, change: Change, name: str, member: str, versions: Iterable[str]
+    locked: LockedState, triton: TritonControl, change: Diff, name: str, member: str, versions: Iterable[str]
 ) -> bool:
     """Load `name` as a placeholder. False where that cannot be done safely.
 
@@ -43,7 +43,7 @@ def hold_place(
     return True
 
 
-def unmask(locked: LockedState, change: Change) -> None:
+def unmask(locked: LockedState, change: Diff) -> None:
     record = locked.saved(change.record)
     masks = list(map(Path, record.applied.masks))
     for mask in masks:
@@ -55,7 +55,7 @@ def unmask(locked: LockedState, change: Change) -> None:
     locked.put(record.with_applied(masks=()))
 
 
-def unload_own(locked: LockedState, triton: TritonControl, change: Change, name: str, member: str) -> None:
+def unload_own(locked: LockedState, triton: TritonControl, change: Diff, name: str, member: str) -> None:
     if versions := triton.server.versions(name):
         hold_place(locked, triton, change, name, member, versions)
     triton.unload(name, change.settings.timeout)

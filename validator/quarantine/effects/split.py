@@ -17,7 +17,7 @@ from validator.core.errors import Refused, Rejected
 from validator.quarantine.effects.configs import as_a_new_version, noticed
 from validator.quarantine.effects.placeholders import unload_own
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.diff import Change, Engines, hashes_of
+from validator.quarantine.rules.diff import Diff, Engines, hashes_of
 from validator.quarantine.rules.mitigations import capped_engine, filled_in
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.split import may_poll, require_splittable
@@ -33,7 +33,7 @@ from validator.repository.config.splitting import (
 from validator.repository.config.traits import is_onnx
 from validator.repository.files import engine_files
 from validator.state.journal import explained, put_file
-from validator.state.record import Measure
+from validator.state.record import Mitigation
 from validator.state.store import LockedState
 
 _STAGING = f"{SPLITTER_FOLDER}/staging"
@@ -41,23 +41,23 @@ _STAGING = f"{SPLITTER_FOLDER}/staging"
 _QUIET_SECONDS = 1.0
 
 
-def split_for(change: Change, config: ModelConfig, measure: Measure, limit: int) -> Measure:
+def split_for(change: Diff, config: ModelConfig, mitigation: Mitigation, limit: int) -> Mitigation:
     served = change.served.config if change.served else None
     coming, copied = _listed(change.seen.engines), _listed({**change.seen.engines, **change.engines})
     pinned = not foreseen_versions(list(change.seen.engines))
-    measure = replace(measure, engines=coming, pinned=pinned, filled_in=filled_in(config, served, limit))
-    measure = replace(measure, second_name=second_name(change.model, capped_engine(config, measure), copied))
-    file = require_splittable(Change(change.record.with_applied(measure=measure), change.seen, change.settings))
+    mitigation = replace(mitigation, engines=coming, pinned=pinned, filled_in=filled_in(config, served, limit))
+    mitigation = replace(mitigation, second_name=second_name(change.model, capped_engine(config, mitigation), copied))
+    file = require_splittable(Diff(change.record.with_applied(mitigation=mitigation), change.seen, change.settings))
     if not hashes_of(change.seen.engines):
         raise Refused(f"a split copies the engine, and {file.folder} has none that can be read. Use `cap`")
     for folder in (file.folder.parent, file.folder, *(file.folder / version for version in file.versions)):
         if not os.access(folder, os.W_OK):
             raise Refused(f"a split must write to the repository, and {folder} is read-only. Use `cap`")
-    return measure
+    return mitigation
 
 
-def add_second_model(locked: LockedState, change: Change, file: ConfigFile, measure: Measure) -> None:
-    record, folder = locked.saved(change.record), file.folder.parent / measure.second_name
+def add_second_model(locked: LockedState, change: Diff, file: ConfigFile, mitigation: Mitigation) -> None:
+    record, folder = locked.saved(change.record), file.folder.parent / mitigation.second_name
     locked.put(record.with_applied(second_folders=tuple(sorted({*record.applied.second_folders, str(folder)}))))
     staging, splitter = file.folder / _STAGING, importlib.resources.files(__package__) / "splitter.py"
     try:
@@ -67,12 +67,12 @@ def add_second_model(locked: LockedState, change: Change, file: ConfigFile, meas
             # A plain file of that name keeps Python from leaving a folder that only Triton's user could remove.
             (place / "__pycache__").touch()
             disk.write_whole(place / SPLITTER_FILE, splitter.read_bytes())
-        for number in () if measure.pinned else foreseen_versions([*measure.hashes]):
+        for number in () if mitigation.pinned else foreseen_versions([*mitigation.hashes]):
             with suppress(FileExistsError):
                 (place.parent / str(number)).symlink_to(place.name)
         if not folder.exists():
             _copy_engine(file, change.protected_versions, staging)
-            config = _placeholder(change, folder.name) or capped_engine(file.source.original, measure)
+            config = _placeholder(change, folder.name) or capped_engine(file.source.original, mitigation)
             (staging / "config.pbtxt").write_text(text_format.MessageToString(config), "utf-8")
             disk.sync_tree(file.folder / SPLITTER_FOLDER)
             disk.move_folder(staging, folder)
@@ -82,17 +82,17 @@ def add_second_model(locked: LockedState, change: Change, file: ConfigFile, meas
     locked.audit(record.model, f"copy the engine to {folder}", record.desired.reason)
 
 
-def fill_placeholder(locked: LockedState, file: ConfigFile, measure: Measure) -> None:
-    _configure(locked, file.folder.parent / measure.second_name, capped_engine(file.source.original, measure))
+def fill_placeholder(locked: LockedState, file: ConfigFile, mitigation: Mitigation) -> None:
+    _configure(locked, file.folder.parent / mitigation.second_name, capped_engine(file.source.original, mitigation))
 
 
-def leave_placeholder(locked: LockedState, change: Change, triton: TritonControl, name: str) -> None:
+def leave_placeholder(locked: LockedState, change: Diff, triton: TritonControl, name: str) -> None:
     _await_quiet(triton, name, change.settings.timeout)
     if change.file and (config := _placeholder(change, name)):
         _configure(locked, change.file.folder.parent / name, config)
 
 
-def _placeholder(change: Change, name: str) -> ModelConfig | None:
+def _placeholder(change: Diff, name: str) -> ModelConfig | None:
     """None if a splitter already sends its requests there, since they would go round in a circle."""
     if not (may_poll(change) and change.served and change.file):
         return None
@@ -106,7 +106,7 @@ def _configure(locked: LockedState, folder: Path, config: ModelConfig) -> None:
             put_file(locked, path, text_format.MessageToString(config).encode(), folder.parent)
 
 
-def remove_second_model(locked: LockedState, change: Change, triton: TritonControl | None, name: str) -> None:
+def remove_second_model(locked: LockedState, change: Diff, triton: TritonControl | None, name: str) -> None:
     """The splitter goes with the last of them."""
     record = change.record
     if triton and name in change.seen.served and change.seen.mode != "none":
@@ -114,7 +114,7 @@ def remove_second_model(locked: LockedState, change: Change, triton: TritonContr
     kept = tuple(each for each in record.applied.second_folders if Path(each).name != name)
     for folder in (Path(each) for each in record.applied.second_folders if each not in kept):
         home = folder.parent / record.model
-        staging = Path(record.applied.parked.get(str(home), home)) / _STAGING
+        staging = Path(record.applied.moved_out.get(str(home), home)) / _STAGING
         with explained(folder), as_a_new_version(change.file):
             if folder.exists() and staging.parent.parent.is_dir():
                 shutil.rmtree(staging, ignore_errors=True)

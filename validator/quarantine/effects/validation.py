@@ -1,4 +1,4 @@
-"""Refuse a measure that would break a model. Asked when a quarantine begins, and again for each redeployed config."""
+"""Refuse a mitigation that would break a model. Asked when a quarantine begins, and for each redeployed config."""
 
 from dataclasses import replace
 
@@ -10,26 +10,26 @@ from validator.engines.inspection import describe_plan, why_no_tensorrt
 from validator.quarantine.effects.fallback import fallback_for
 from validator.quarantine.effects.split import split_for
 from validator.quarantine.effects.triton import TritonControl
-from validator.quarantine.rules.diff import Change
-from validator.quarantine.rules.mitigations import fingerprint, profiles_of, require_safe, static_batch, with_measure
+from validator.quarantine.rules.diff import Diff
+from validator.quarantine.rules.mitigations import fingerprint, profiles_of, require_safe, static_batch, with_mitigation
 from validator.repository.buckets.files import readable
 from validator.repository.config import ModelConfig
 from validator.repository.config.traits import is_onnx, request_shapes, why_unprobeable
 from validator.repository.files import engine_files
-from validator.state.record import LIMITING, Measure, Quarantine
+from validator.state.record import LIMITING, Mitigation, Quarantine
 from validator.triton.wire import encode
 
 
-def vetted(change: Change, triton: TritonControl | None, was_probed: bool = False) -> Quarantine:
-    """The record, with all that its measure needs to know of this model. Changes nothing.
+def validated(change: Diff, triton: TritonControl | None, was_probed: bool = False) -> Quarantine:
+    """The record, with all that its mitigation needs to know of this model. Changes nothing.
 
     `was_probed` says that a check has just run within the cap. One more request could only spoil a client's answer.
     """
     record, own = change.record, change.on_disk.own or change.in_triton.own
-    if own is None or record.measure is None:
+    if own is None or record.mitigation is None:
         where = " and is not served" if triton else ""
         raise Refused(f"{record.model} is in no repository given with --repository{where}")
-    config, measure = own.source.original, record.measure
+    config, mitigation = own.source.original, record.mitigation
     if config.HasField("ensemble_scheduling") and not record.is_only_cache:
         raise Refused(
             f"{record.model} is an ensemble; quarantine the faulty member, and the ensemble is lowered with it. "
@@ -37,23 +37,26 @@ def vetted(change: Change, triton: TritonControl | None, was_probed: bool = Fals
         )
     served_limit = _limit_as_served(change)
     for step in filter(None, (change.on_disk.own, change.in_triton.own)):
-        require_safe(step.source.original, measure, served_limit)
+        require_safe(step.source.original, mitigation, served_limit)
     limit = config.max_batch_size or served_limit or 0
-    if measure.action == "fallback":
-        measure = fallback_for(change, triton, config, limit)
-    elif measure.action in LIMITING and not measure.allows(config.max_batch_size):
-        measure = _with_profiles(change, triton, config, measure, was_probed)
-    if measure.action == "split":
-        measure = split_for(change, config, measure, limit)
+    if mitigation.action == "fallback":
+        mitigation = fallback_for(change, triton, config, limit)
+    elif mitigation.action in LIMITING and not mitigation.allows(config.max_batch_size):
+        mitigation = _with_profiles(change, triton, config, mitigation, was_probed)
+    if mitigation.action == "split":
+        mitigation = split_for(change, config, mitigation, limit)
     return record.with_applied(
-        measure=measure, vetted=fingerprint(config), original_limit=limit, limit_was_filled_in=not config.max_batch_size
+        mitigation=mitigation,
+        validated=fingerprint(config),
+        original_limit=limit,
+        limit_was_filled_in=not config.max_batch_size,
     )
 
 
-def _limit_as_served(change: Change) -> int | None:
+def _limit_as_served(change: Diff) -> int | None:
     """What Triton makes of the config's limit, where that is known."""
     applied = change.record.applied
-    if applied.vetted and not applied.limit_was_filled_in and not change.by_override:
+    if applied.validated and not applied.limit_was_filled_in and not change.by_override:
         return None  # Triton may not have read a new file yet, and had no limit to fill into the old one.
     if applied.limit_was_filled_in and applied.original_limit:
         return applied.original_limit
@@ -63,27 +66,27 @@ def _limit_as_served(change: Change) -> int | None:
 
 
 def _with_profiles(
-    change: Change, triton: TritonControl | None, config: ModelConfig, measure: Measure, was_probed: bool
-) -> Measure:
+    change: Diff, triton: TritonControl | None, config: ModelConfig, mitigation: Mitigation, was_probed: bool
+) -> Mitigation:
     """With the profiles that it must drop, where those can be known before a load."""
-    several, limit = len(profiles_of(config)) > 1, measure.limit
+    several, limit = len(profiles_of(config)) > 1, mitigation.limit
     if triton and change.served:
         served = change.served.config
         if not (was_probed and (len(change.engines) <= 1 or change.settings.dry_run)):
             size, max_bytes = min(limit, served.max_batch_size or limit), change.settings.max_request_bytes
             _require_batch_runs(triton, served, size, request_byte_limit(max_bytes))
-        if measure.action == "split":  # A first load that fails leaves Triton not ready, so it is no way to ask.
+        if mitigation.action == "split":  # A first load that fails leaves Triton not ready, so it is no way to ask.
             in_force = change.record.applied.earlier
             if in_force and in_force.limit == limit:
-                return replace(measure, dropped_profiles=in_force.dropped_profiles)
+                return replace(mitigation, dropped_profiles=in_force.dropped_profiles)
             is_tried = False
         elif change.model in change.lagging:
             same_profiles = profiles_of(change.origins[change.model].config) == profiles_of(config)
             is_tried = change.seen.mode == "explicit" and same_profiles
         else:
-            is_tried = profiles_of(served) == profiles_of(with_measure(config, measure))
+            is_tried = profiles_of(served) == profiles_of(with_mitigation(config, mitigation))
         if is_tried or not several:
-            return measure
+            return mitigation
     unfit = _unfit_profiles(change, config, limit)
     if unfit is None and several:
         raise Refused(
@@ -91,7 +94,7 @@ def _with_profiles(
             "would stop Triton from starting, and only explicit mode or TensorRT can tell. Run this where TensorRT is "
             f"installed, or keep the profiles that admit {limit} and set max_batch_size by hand"
         )
-    return replace(measure, dropped_profiles=unfit or ())
+    return replace(mitigation, dropped_profiles=unfit or ())
 
 
 def _require_batch_runs(triton: TritonControl, served: ModelConfig, size: int, max_bytes: int) -> None:
@@ -110,7 +113,7 @@ def _require_batch_runs(triton: TritonControl, served: ModelConfig, size: int, m
             raise Refused(static_batch(size, str(error))) from None
 
 
-def _unfit_profiles(change: Change, config: ModelConfig, limit: int) -> tuple[str, ...] | None:
+def _unfit_profiles(change: Diff, config: ModelConfig, limit: int) -> tuple[str, ...] | None:
     """The listed profiles whose smallest batch is above `limit`, or None if the plans cannot be read here."""
     folder = change.file.folder if change.file and not is_onnx(config) else None
     plans = [engine_files(folder, config, version) for version in change.engines]

@@ -46,7 +46,7 @@ class Settle(Action):
     """Of the files before the wait. Their clock need not be ours, so they are compared only with themselves."""
 
 
-class Vet(Action):
+class Validate(Action):
     """What was safe for the config that we first saw need not be for one that was deployed since."""
 
 
@@ -185,7 +185,7 @@ class Done:
 
     def applied_to(self, record: Quarantine) -> Quarantine:
         record = record.with_status(**vars(self.status))
-        if self.status.on_trial:
+        if self.status.awaiting_check:
             return record.with_applied(trying=False)
         if self.status.effect != "served":
             return record

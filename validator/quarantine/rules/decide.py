@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from validator.core.paths import shown, url_of
 from validator.quarantine.rules import actions as do
 from validator.quarantine.rules.actions import SOON, Action, Done
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.loads import Loads
 from validator.quarantine.rules.mitigations import fingerprint
-from validator.quarantine.rules.progress import awaiting_triton, on_trial, outcome, pending
+from validator.quarantine.rules.progress import awaiting_check, awaiting_triton, outcome, pending
 from validator.quarantine.rules.split import (
     awaiting_release,
     following_deployments,
@@ -22,7 +22,7 @@ QUIET_SECONDS = 0.3
 """A file that stays the same for this long is no longer being written."""
 
 
-def next_action(change: Change, done: Collection[Action], now: float) -> Action | Done:
+def next_action(change: Diff, done: Collection[Action], now: float) -> Action | Done:
     """The first step that applies and is not among those `done`, so a loop over it ends."""
     step = next(step for step in _steps(change, done, now) if step not in list(done))
     is_harmless = step.status.effect != "pending" if isinstance(step, Done) else isinstance(step, do.KeepEdit)
@@ -30,7 +30,7 @@ def next_action(change: Change, done: Collection[Action], now: float) -> Action 
     return pending(change, change.seen.outage, 2) if change.seen.outage and not is_harmless else step
 
 
-def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Action | Done]:
+def _steps(change: Diff, done: Collection[Action], now: float) -> Iterator[Action | Done]:
     """In order. Nothing after a `Done` or a `Reject` is reached."""
     record, model, applied = change.record, change.model, change.record.applied
     loads, unloads = Loads(change, done), record.action == "unload"
@@ -38,16 +38,16 @@ def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Act
         yield do.Unmask(model)
     if applied.private_copy and change.seen.mode != "offline":
         yield do.RemovePrivateCopy(model)
-    if applied.parked and not unloads:
+    if applied.moved_out and not unloads:
         yield do.RestoreFolders(model)
-    if record.measure:
+    if record.mitigation:
         yield from _deployment(change, done, now)
         yield from _preparation(change, loads, now)
     if change.may_load and not unloads:
         yield from loads.overrides()
     if not (change.obstacle and change.writes):
         yield from _writes(change, now)
-        if applied.copies and not (record.measure and record.measure.onnx_name == COPY_NAME):
+        if applied.copies and not (record.mitigation and record.mitigation.onnx_name == COPY_NAME):
             yield do.RemoveCopies(model)
     yield from retiring_engines(change, now)
     if unloads:
@@ -61,20 +61,20 @@ def _steps(change: Change, done: Collection[Action], now: float) -> Iterator[Act
     yield from outcome(change, now)
 
 
-def _deployment(change: Change, done: Collection[Action], now: float) -> Iterator[Action | Done]:
+def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[Action | Done]:
     """Leave alone what may be the start of a fix."""
-    record, measure = change.record, change.record.measure
+    record, mitigation = change.record, change.record.mitigation
     for file in change.reverted:
         yield do.Settle(change.model, tuple(each.changed_at for each in change.reverted))
         fresh = not any(isinstance(step, do.Settle) and file.changed_at in step.changed_at for step in done)
         if fresh or (not file.content and file.recorded and file.recorded.original):
             detail = f"{file.path} is empty, missing or still changing; waiting for its deployment to end."
             yield pending(change, detail, 2 if fresh else None)
-    hidden = measure and measure.onnx_name and change.has_successor and change.model not in change.writes
-    if hidden and measure and (measure.onnx_name == COPY_NAME or _lacks_onnx(change, change.seen.engines)):
+    hidden = mitigation and mitigation.onnx_name and change.has_successor and change.model not in change.writes
+    if hidden and mitigation and (mitigation.onnx_name == COPY_NAME or _lacks_onnx(change, change.seen.engines)):
         yield do.Reject(change.model, "a new engine was deployed, and the fallback has no ONNX file for it")
-    if measure and measure.action == "split" and change.model not in change.writes:
-        yield from following_deployments(change, measure, now)
+    if mitigation and mitigation.action == "split" and change.model not in change.writes:
+        yield from following_deployments(change, mitigation, now)
     if record.desired.engines and hashes_of(change.engines):
         lifted = record.action == "unload" or change.is_outstanding or change.file in change.reverted
         is_new = lifted and change.are_new(change.engines)
@@ -82,33 +82,33 @@ def _deployment(change: Change, done: Collection[Action], now: float) -> Iterato
         lifted = bool(change.served) if record.action == "unload" else change.is_outstanding
         is_new = lifted and change.seen.may_be_new and not record.applied.trying
     if is_new and not record.is_only_cache:
-        yield on_trial(change)
+        yield awaiting_check(change)
 
 
-def _preparation(change: Change, loads: Loads, now: float) -> Iterator[Action | Done]:
+def _preparation(change: Diff, loads: Loads, now: float) -> Iterator[Action | Done]:
     record, own = change.record, change.on_disk.own or change.in_triton.own
     if change.obstacle and not change.by_override:
         return
-    if own and change.is_outstanding and fingerprint(own.source.original) != record.applied.vetted:
-        yield do.Vet(change.model)
+    if own and change.is_outstanding and fingerprint(own.source.original) != record.applied.validated:
+        yield do.Validate(change.model)
     if _is_undone(change, loads):
         reverted = () if change.obstacle else change.reverted
         yield do.CountRevert(change.model, tuple(file.edit(file.content) for file in reverted))
     if record.action == "fallback" and _lacks_onnx(change, change.protected_versions):
         yield do.CopyOnnx(change.model)
-    if change.file and record.measure and record.measure.second_name:
-        yield from serving_the_engine(change, record.measure.second_name, now)
+    if change.file and record.mitigation and record.mitigation.second_name:
+        yield from serving_the_engine(change, record.mitigation.second_name, now)
 
 
-def _lacks_onnx(change: Change, versions: Collection[str]) -> bool:
+def _lacks_onnx(change: Diff, versions: Collection[str]) -> bool:
     return not change.seen.with_onnx.issuperset(versions)
 
 
-def _is_undone(change: Change, loads: Loads) -> bool:
+def _is_undone(change: Diff, loads: Loads) -> bool:
     record = change.record
     was_served = record.status.effect == "served" and not record.applied.trying
     if record.action == "unload":
-        return was_served and bool(change.file if record.applied.parked else change.served)
+        return was_served and bool(change.file if record.applied.moved_out else change.served)
     if change.by_override:
         return was_served and (change.model in change.lagging or bool(loads.revivals()))
     if record.is_only_cache and record.applied.trying:  # The files came with the new engine.
@@ -118,7 +118,7 @@ def _is_undone(change: Change, loads: Loads) -> bool:
     return record.action == "split" and was_served and not change.seen.has_split_files
 
 
-def _writes(change: Change, now: float) -> Iterator[Action | Done]:
+def _writes(change: Diff, now: float) -> Iterator[Action | Done]:
     may_wait = change.seen.mode == "poll" and now - change.record.applied.changed_at < change.settings.poll_wait
     behind = False
     for step in change.on_disk.steps:
@@ -137,7 +137,7 @@ def _writes(change: Change, now: float) -> Iterator[Action | Done]:
         behind |= change.lags(step)
 
 
-def _unloading(change: Change, now: float) -> Iterator[Action | Done]:
+def _unloading(change: Diff, now: float) -> Iterator[Action | Done]:
     record, model, mode = change.record, change.model, change.seen.mode
     if mode == "explicit" and change.served:
         yield do.Unload(model, change.in_triton.ensembles)
@@ -151,6 +151,6 @@ def _unloading(change: Change, now: float) -> Iterator[Action | Done]:
         yield do.MoveFolders(model)
     if mode != "offline" and not change.served:
         yield Done(Status("served", "", record.status.ensembles), by_override=mode == "explicit")
-    if not record.applied.parked:
+    if not record.applied.moved_out:
         yield pending(change, f"Move {model} and its ensembles out of the repository.")
     yield from awaiting_triton(change, "The model's folder is out of the repository.", now)

@@ -24,7 +24,7 @@ Engines = Mapping[str, str | None]
 """The hash of each version."""
 
 
-class Change:
+class Diff:
     def __init__(self, record: Quarantine, seen: Observed, settings: Settings) -> None:
         self.record, self.seen, self.settings = record, seen, settings
         self.model = record.model
@@ -47,9 +47,9 @@ class Change:
     @cached_property
     def origins(self) -> dict[str, Origin]:
         records = (self.record, *self.seen.others)
-        measures = [each for record in records for each in (record.measure, record.applied.earlier) if each]
+        mitigations = [each for record in records for each in (record.mitigation, record.applied.earlier) if each]
         return {
-            name: origin_of(served.config, self.seen.files.get(name), measures, self.record)
+            name: origin_of(served.config, self.seen.files.get(name), mitigations, self.record)
             for name, served in self.seen.served.items()
         }
 
@@ -120,13 +120,13 @@ class Change:
 
     @property
     def engines(self) -> Engines:
-        """Those that the measure bears on: the served ones, unless they are gone from the disk."""
+        """Those that the mitigation bears on: the served ones, unless they are gone from the disk."""
         served = self.seen.served_engines
         return served if hashes_of(served) else self.seen.engines
 
     @property
     def protected_versions(self) -> list[str]:
-        """Those that will be served with the measure, now or after a restart."""
+        """Those that will be served with the mitigation, now or after a restart."""
         return sorted({*self.engines, *(() if self.obstacle else self.seen.engines)}, key=int)
 
     def are_new(self, engines: Engines) -> bool:
@@ -145,11 +145,11 @@ class Change:
 
     def patches(self) -> dict[str, str]:
         """For the user to deploy, by path."""
-        measure = self.record.measure
-        left_out = self.model if measure and measure.adds_files else None
+        mitigation = self.record.mitigation
+        left_out = self.model if mitigation and mitigation.adds_files else None
         return {edit.path: upstream_patch(edit) for name, edit in self._unwritten.items() if name != left_out}
 
-    def diff(self) -> str:
+    def as_text(self) -> str:
         if self.by_override or not self.edits:
             return "".join(served_diff(step) for step in self.in_triton.steps if self.lags(step))
         return "".join(map(patch_of, self._unwritten.values()))
@@ -168,10 +168,10 @@ class Change:
         return ""
 
     def _plan(self, sources: dict[str, Source]) -> Plan:
-        others = [other.model for other in self.seen.others if other.measure]
+        others = [other.model for other in self.seen.others if other.mitigation]
         files = {name: file.source for name, file in self.seen.files.items()}
         orphans = () if self.record.held else orphaned_ensembles(files, [self.model, *others])
-        return make_plan(self.model, self.record.measure, sources, others, orphans)
+        return make_plan(self.model, self.record.mitigation, sources, others, orphans)
 
     def _edit(self, file: ConfigFile, step: Step) -> Edit:
         if step.ours and step.target == file.source.current:
@@ -192,7 +192,7 @@ class Change:
 
     @property
     def _spares_successor(self) -> bool:
-        return bool(self.record.measure and self.served and self.model in self.writes and self.has_successor)
+        return bool(self.record.mitigation and self.served and self.model in self.writes and self.has_successor)
 
     def _obstacles(self) -> Iterator[str]:
         files, held = self.seen.files, self.record.held
@@ -226,7 +226,7 @@ class Change:
         own = self.on_disk.own
         if not (own and self.file and self.served) or self.file.touchable or self.seen.mode == "none":
             return False
-        could_be_rolled_back = self.seen.mode == "poll" and self.record.measure is not None
+        could_be_rolled_back = self.seen.mode == "poll" and self.record.mitigation is not None
         says_the_same = not self.lags(own) and not is_marked(self.served.config)
         return self.model in self.writes and (says_the_same or could_be_rolled_back)
 

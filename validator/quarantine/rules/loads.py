@@ -8,7 +8,7 @@ import copy
 from collections.abc import Collection, Iterator
 
 from validator.quarantine.rules.actions import Action, CompareEngines, Done, Hold, Load, Override, Rearm, Touch
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.plan import Step
 from validator.quarantine.rules.progress import engine_would_change, pending
 from validator.repository.config import ModelConfig
@@ -33,7 +33,7 @@ def rebuilds_the_model(served: ModelConfig | None, config: ModelConfig | None) -
 
 
 class Loads:
-    def __init__(self, change: Change, done: Collection[Action]) -> None:
+    def __init__(self, change: Diff, done: Collection[Action]) -> None:
         self._change, self._served, self._files = change, change.seen.served, change.seen.files
         self._done = done
         self._overridden = {action.model for action in done if isinstance(action, Override)}
@@ -78,7 +78,7 @@ class Loads:
     def revivals(self) -> list[Step]:
         """Ensembles that Triton dropped when someone deployed them with the old limit, and none unloaded by hand."""
         change, record = self._change, self._change.record
-        if not (record.measure and change.served):
+        if not (record.mitigation and change.served):
             return []
         seen_served = (name for name in change.on_disk.ensembles if name in record.status.ensembles)
         lost = [name for name in seen_served if name not in self._served and name in change.writes]
@@ -139,7 +139,7 @@ class Loads:
                 file and uses_tensorrt(served) and file.changed_at > file.versions_changed_at + ONE_DEPLOYMENT_SECONDS
             )
             if differs or (edited and not self._may_touch(name)):
-                ours = bool(change.record.measure) or any(other.measure for other in change.seen.others)
+                ours = bool(change.record.mitigation) or any(other.mitigation for other in change.seen.others)
                 origin, current = change.origins[name].config, unmarked(served)
                 if is_marked(served) and current == origin and not (ours or self._must_pin(name, ours)):
                     yield Hold(name, origin)

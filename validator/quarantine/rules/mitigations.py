@@ -1,4 +1,4 @@
-"""What each measure does to a config, and when none is safe. Pure: configs in, new configs out."""
+"""What each mitigation does to a config, and when none is safe. Pure: configs in, new configs out."""
 
 import copy
 import hashlib
@@ -11,29 +11,31 @@ from validator.repository.config import ModelConfig, parse_config
 from validator.repository.config.limits import drop_where, with_limit, without_cache
 from validator.repository.config.splitting import behind_splitter, splitter_config
 from validator.repository.config.traits import is_onnx, is_plan
-from validator.state.record import LIMITING, Measure
+from validator.state.record import LIMITING, Mitigation
 
 _MOST_TRIALS = 32
 
 
-def with_measure(config: ModelConfig, measure: Measure) -> ModelConfig:
-    if measure.action == "fallback":
-        return without_cache(_from_onnx(_completed(config, measure.filled_in), measure.onnx_name))
-    if measure.action == "split":
-        completed = _completed(config, measure.filled_in)
-        return splitter_config(completed, measure.second_name, measure.limit, [*measure.hashes], measure.pinned)
-    if measure.action == "uncache":
+def with_mitigation(config: ModelConfig, mitigation: Mitigation) -> ModelConfig:
+    if mitigation.action == "fallback":
+        return without_cache(_from_onnx(_completed(config, mitigation.filled_in), mitigation.onnx_name))
+    if mitigation.action == "split":
+        completed = _completed(config, mitigation.filled_in)
+        return splitter_config(
+            completed, mitigation.second_name, mitigation.limit, [*mitigation.hashes], mitigation.pinned
+        )
+    if mitigation.action == "uncache":
         return without_cache(config)
-    return _capped(config, measure) if measure.limit else config
+    return _capped(config, mitigation) if mitigation.limit else config
 
 
-def capped_engine(config: ModelConfig, split: Measure) -> ModelConfig:
+def capped_engine(config: ModelConfig, split: Mitigation) -> ModelConfig:
     return behind_splitter(_capped(config, split))
 
 
-def _capped(config: ModelConfig, measure: Measure) -> ModelConfig:
-    capped = with_limit(config, min(measure.limit, config.max_batch_size or measure.limit))
-    _drop_profiles(capped, measure.dropped_profiles)
+def _capped(config: ModelConfig, mitigation: Mitigation) -> ModelConfig:
+    capped = with_limit(config, min(mitigation.limit, config.max_batch_size or mitigation.limit))
+    _drop_profiles(capped, mitigation.dropped_profiles)
     return without_cache(capped)
 
 
@@ -54,14 +56,14 @@ def fingerprint(config: ModelConfig) -> str:
     return hashlib.sha256(config.SerializeToString(deterministic=True)).hexdigest()[:16]
 
 
-def require_safe(config: ModelConfig, measure: Measure, served_limit: int | None) -> None:
+def require_safe(config: ModelConfig, mitigation: Mitigation, served_limit: int | None) -> None:
     """`served_limit` is what Triton made of the config, where that is known."""
-    if measure.action == "fallback" and (feature := _tensorrt_only(config)):
+    if mitigation.action == "fallback" and (feature := _tensorrt_only(config)):
         raise Refused(f"ONNX Runtime cannot serve it: {feature}. Cap or unload it instead")
-    if measure.action not in LIMITING:
+    if mitigation.action not in LIMITING:
         return
     if (
-        measure.action == "cap"
+        mitigation.action == "cap"
         and config.HasField("sequence_batching")
         and not config.sequence_batching.HasField("oldest")
     ):

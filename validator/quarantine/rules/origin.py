@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from validator.quarantine.rules.mitigations import with_measure
+from validator.quarantine.rules.mitigations import with_mitigation
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.text import parse_plain
 from validator.repository.config import ModelConfig
@@ -13,7 +13,7 @@ from validator.repository.config.limits import with_limit, without_cache
 from validator.repository.config.marks import is_marked, under_mark
 from validator.repository.config.splitting import engine_behind
 from validator.repository.config.traits import is_onnx, uses_tensorrt
-from validator.state.record import Measure, Quarantine, as_bytes
+from validator.state.record import Mitigation, Quarantine, as_bytes
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,20 @@ class Origin:
     """No file and no override of ours explains it: it came through the API, or the file has been edited since."""
 
 
-def origin_of(served: ModelConfig, file: ConfigFile | None, measures: Sequence[Measure], record: Quarantine) -> Origin:
-    """`measures` are all that we may have applied, to this model or to a member."""
+def origin_of(
+    served: ModelConfig, file: ConfigFile | None, mitigations: Sequence[Mitigation], record: Quarantine
+) -> Origin:
+    """`mitigations` are all that we may have applied, to this model or to a member."""
     if is_marked(served) or file is None:
         return Origin(under_mark(served))
     original = file.source.original
     is_ensemble = served.HasField("ensemble_scheduling")
-    capped = any(0 < measure.limit == served.max_batch_size for measure in measures)
+    capped = any(0 < mitigation.limit == served.max_batch_size for mitigation in mitigations)
     if is_ensemble:
         lowered = [with_limit(original, served.max_batch_size)] * capped
-        edited = [without_cache(config) for config in (original, *lowered)] if measures else []
+        edited = [without_cache(config) for config in (original, *lowered)] if mitigations else []
     else:
-        edited = [with_measure(original, measure) for measure in measures]
+        edited = [with_mitigation(original, mitigation) for mitigation in mitigations]
     if any(could_come_from(served, config) for config in (file.source.current, original, *edited)):
         return Origin(original)
     if file.recorded:
@@ -47,7 +49,11 @@ def origin_of(served: ModelConfig, file: ConfigFile | None, measures: Sequence[M
     # It was loaded from a file with our edit, and that file has been replaced since.
     if engine_behind(served):
         return Origin(original)
-    if is_onnx(served) and not uses_tensorrt(served) and any(measure.action == "fallback" for measure in measures):
+    if (
+        is_onnx(served)
+        and not uses_tensorrt(served)
+        and any(mitigation.action == "fallback" for mitigation in mitigations)
+    ):
         return Origin(original)
     if capped:
         lifted = copy.deepcopy(served)

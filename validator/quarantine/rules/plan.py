@@ -7,11 +7,11 @@ mends a revert and finishes a change that a crash cut short.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from validator.quarantine.rules.mitigations import with_measure
+from validator.quarantine.rules.mitigations import with_mitigation
 from validator.repository.config import ModelConfig
 from validator.repository.config.ensembles import ensembles_above, members_of, with_members
 from validator.repository.config.limits import with_limit, without_cache
-from validator.state.record import Measure
+from validator.state.record import Mitigation
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,22 @@ class Plan:
 
 def make_plan(
     model: str,
-    measure: Measure | None,
+    mitigation: Mitigation | None,
     sources: Mapping[str, Source],
     others: Collection[str],
     orphans: Collection[str],
 ) -> Plan:
     """`sources` holds the model, the ensembles and their members. `others` are the other quarantined models."""
     members = {name: members_of(source.current) for name, source in sources.items()}
-    own, above, uncached = None, [], measure.stale_models if measure else []
+    own, above, uncached = None, [], mitigation.stale_models if mitigation else []
     if source := sources.get(model):
-        applied = None if uncached and model not in uncached else measure
-        own = Step(model, source, with_measure(source.original, applied) if applied else source.original, bool(applied))
+        applied = None if uncached and model not in uncached else mitigation
+        own = Step(
+            model, source, with_mitigation(source.original, applied) if applied else source.original, bool(applied)
+        )
         above = ensembles_above(model, members)
     affected = {*uncached, *(name for other in others for name in ensembles_above(other, members))}
-    changes_config = measure is not None and (measure.limit > 0 or measure.action == "fallback")
+    changes_config = mitigation is not None and (mitigation.limit > 0 or mitigation.action == "fallback")
     targets = {name: source.current for name, source in sources.items()} | ({model: own.target} if own else {})
     planned, steps = [*above, *sorted(set(orphans).intersection(sources))], []
     for name in filter(planned.__contains__, with_members(planned, members)):
@@ -73,7 +75,7 @@ def make_plan(
     raised = [step for step in steps if step.target.max_batch_size > step.source.current.max_batch_size]
     lowered = [step for step in reversed(steps) if step not in raised]
     return Plan(
-        (*lowered, *filter(None, [own]), *raised), own, tuple(above), _notes(own, steps, measure) if own else ()
+        (*lowered, *filter(None, [own]), *raised), own, tuple(above), _notes(own, steps, mitigation) if own else ()
     )
 
 
@@ -94,29 +96,29 @@ def _ensemble_target(source: Source, members: list[ModelConfig], ours: bool) -> 
     return without_cache(target) if ours else target
 
 
-def _notes(own: Step, above: list[Step], measure: Measure | None) -> tuple[str, ...]:
+def _notes(own: Step, above: list[Step], mitigation: Mitigation | None) -> tuple[str, ...]:
     notes = []
     limit = own.target.max_batch_size
     for step in reversed(above):
         was, now = step.source.original.max_batch_size, step.target.max_batch_size
         if now < was:
-            is_ours = measure and measure.action not in ("split", "uncache")
+            is_ours = mitigation and mitigation.action not in ("split", "uncache")
             verb = "is lowered" if is_ours else "stays lowered, for another of its members,"
             notes.append(f"The ensemble {step.model} {verb} from {was} to {now}.")
-        elif not was and measure and limit == measure.limit > 0:
+        elif not was and mitigation and limit == mitigation.limit > 0:
             notes.append(f"The ensemble {step.model} has max_batch_size 0: its requests above {limit} will fail.")
-    if measure and measure.action == "cap":
+    if mitigation and mitigation.action == "cap":
         notes.append(
             f"Clients and BLS callers that send batches above {limit} will be refused: a cap never splits one."
         )
         if own.target.HasField("sequence_batching"):
             notes.append("The reload ends live sequences.")
-    if measure and measure.action == "split":
+    if mitigation and mitigation.action == "split":
         notes.append(
-            f"Clients keep their limit of {limit}: a Python model cuts their requests to {measure.limit} for a copy of "
-            f"the engine, {measure.second_name}. That needs room in /dev/shm for the tensors under way."
+            f"Clients keep their limit of {limit}: a Python model cuts their requests to {mitigation.limit} for a "
+            f"copy of the engine, {mitigation.second_name}. That needs room in /dev/shm for the tensors under way."
         )
-    if measure and measure.action == "unload":
+    if mitigation and mitigation.action == "unload":
         notes.append(f"Every request will fail, also to {', '.join([*(s.model for s in above), 'any BLS caller'])}.")
     for step in (own, *above):
         if step.source.original.response_cache.enable and not step.target.response_cache.enable:

@@ -7,7 +7,7 @@ from typing import Literal
 from validator.core.errors import Refused
 from validator.core.results import GapKind, ModelResult, Verdict
 from validator.core.settings import ModelSettings
-from validator.state.record import LIMITING, Desired, Key, Kind, Measure, Quarantine, Stale
+from validator.state.record import LIMITING, Desired, Key, Kind, Mitigation, Quarantine, Stale
 
 RETRY_SECONDS = 600
 BECAME_ENSEMBLE = "an ensemble has taken the engine's place"
@@ -20,14 +20,14 @@ def desired(
     standing: Sequence[ModelResult],
     settings: ModelSettings,
     faults: Sequence[ModelResult],
-) -> Measure | Literal["keep", "release", "undo", "drop"]:
+) -> Mitigation | Literal["keep", "release", "undo", "drop"]:
     """`standing` has a verdict for every served version."""
     if record and record.is_only_cache:
-        return measure_for(standing, settings) or "release"
+        return mitigation_for(standing, settings) or "release"
     proven = all(is_proof(record, result, faults) for result in standing) and ran_at_full_size(record, standing)
     if record and record.desired.phase == "forced":
         unexcused = [result for result in standing if not _is_excused(record, result)]
-        if wanted := measure_for(unexcused, settings):
+        if wanted := mitigation_for(unexcused, settings):
             return wanted
         # Without hashes, an engine that is now right at full size is taken for a new one.
         mended = proven and record.desired.had_fault and record.status.effect != "pending"
@@ -36,15 +36,15 @@ def desired(
         is_new = all_new(record, standing) if record.desired.engines else record.desired.had_fault
         if is_new or not record.desired.by_hand:
             return "release"
-    wanted, current = measure_for(standing, settings), record.measure if record else None
+    wanted, current = mitigation_for(standing, settings), record.mitigation if record else None
     if record and record.held and record.desired.provisional and not (record.desired.by_hand or wanted):
         return "undo" if any(result.verdict is Verdict.WRONG for result in standing) else "keep"
     if wanted and current and wanted.action in LIMITING and current.action in LIMITING:
-        wanted = Measure(max(wanted.action, current.action, key=_STRENGTH.index), min(wanted.limit, current.limit))
+        wanted = Mitigation(max(wanted.action, current.action, key=_STRENGTH.index), min(wanted.limit, current.limit))
     return wanted if wanted and goes_further(wanted, current) else "keep"
 
 
-def measure_for(results: Sequence[ModelResult], settings: ModelSettings) -> Measure | None:
+def mitigation_for(results: Sequence[ModelResult], settings: ModelSettings) -> Mitigation | None:
     """The strongest that any version calls for. A cap of 0 stands for one that cannot be had."""
     # An engine that is `wrong` can have a fault in batches as well, and then calls for both.
     divergent = [result for result in results if result.verdict is Verdict.BATCH_DIVERGENT or result.cap]
@@ -52,11 +52,11 @@ def measure_for(results: Sequence[ModelResult], settings: ModelSettings) -> Meas
     actions |= {settings.on_batch_divergent for _ in divergent}
     action = next((action for action in reversed(_STRENGTH) if action in actions), None)
     if action not in LIMITING:
-        return Measure(action) if action else None
-    return Measure(action, min((result.max_batch_size != 0 and result.cap) or 0 for result in divergent))
+        return Mitigation(action) if action else None
+    return Mitigation(action, min((result.max_batch_size != 0 and result.cap) or 0 for result in divergent))
 
 
-def goes_further(wanted: Measure, current: Measure | None) -> bool:
+def goes_further(wanted: Mitigation, current: Mitigation | None) -> bool:
     """Verdicts only ever tighten a quarantine, so it cannot flap."""
     if current is None:
         return True
@@ -65,7 +65,7 @@ def goes_further(wanted: Measure, current: Measure | None) -> bool:
     return _STRENGTH.index(wanted.action) > _STRENGTH.index(current.action)
 
 
-def require_curable(wanted: Measure) -> None:
+def require_curable(wanted: Mitigation) -> None:
     if wanted.action in LIMITING and not wanted.limit:
         raise Refused(
             "no cap can cure this: the model has no batch limit to lower, or no size is safe. "
@@ -74,28 +74,30 @@ def require_curable(wanted: Measure) -> None:
 
 
 def with_one_more(started: Iterable[float], most: int, now: float) -> tuple[float, ...]:
-    """The brake: when each quarantine of the last hour began, this one included."""
+    """The rate limit: when each quarantine of the last hour began, this one included."""
     recent = tuple(time for time in started if now - time < _HOUR)
     if len(recent) >= most:
         raise Refused(
-            f"the brake is on after {len(recent)} quarantines within an hour. If the verdicts are right, "
+            f"the rate limit is reached, with {len(recent)} quarantines within an hour. If the verdicts are right, "
             "use `triton-validator quarantine`, or raise `max_quarantines_per_hour`"
         )
     return (*recent, now)
 
 
-def wanting(record: Quarantine | None, key: Key, wanted: Measure, reason: str, now: float) -> Quarantine:
+def wanting(record: Quarantine | None, key: Key, wanted: Mitigation, reason: str, now: float) -> Quarantine:
     if record is None:
         return Quarantine(key, Desired(wanted, reason, now))
     if not record.held or record.is_only_cache:  # What a release has left must still be undone.
         record = replace(record, desired=Desired(wanted, reason, now)).with_applied(reverts=0, original_limit=0)
-    if wanted.action == "unload" and record.measure:
-        wanted = Measure("unload", record.measure.limit, record.measure.dropped_profiles)  # Loaded again, it is capped.
+    if wanted.action == "unload" and record.mitigation:
+        wanted = Mitigation(
+            "unload", record.mitigation.limit, record.mitigation.dropped_profiles
+        )  # Loaded again, it is capped.
     return record.with_desired(wanted=wanted, reason=reason)
 
 
 def wanting_for(
-    record: Quarantine | None, key: Key, wanted: Measure, standing: Sequence[ModelResult], now: float
+    record: Quarantine | None, key: Key, wanted: Mitigation, standing: Sequence[ModelResult], now: float
 ) -> Quarantine:
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
     asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.summary}", now)
@@ -104,12 +106,12 @@ def wanting_for(
 
 
 def blaming(
-    record: Quarantine, standing: Sequence[ModelResult], trial_over: bool = False, faults: Sequence[ModelResult] = ()
+    record: Quarantine, standing: Sequence[ModelResult], is_final: bool = False, faults: Sequence[ModelResult] = ()
 ) -> Quarantine:
-    """Extend it to the faulty engines and, once their trial is over, to those that did not pass it."""
-    failed_trial = trial_over and record.status.on_trial and ran_at_full_size(record, standing)
-    blamed = [each for each in standing if each.verdict.faulty or (failed_trial and not is_proof(record, each, faults))]
-    if blamed and record.status.on_trial and ran_at_full_size(record, standing):
+    """Extend it to the faulty engines and, after their last chance, to new ones that were not proved right."""
+    was_awaited = is_final and record.status.awaiting_check and ran_at_full_size(record, standing)
+    blamed = [each for each in standing if each.verdict.faulty or (was_awaited and not is_proof(record, each, faults))]
+    if blamed and record.status.awaiting_check and ran_at_full_size(record, standing):
         record = record.with_status(effect="served")  # So that putting it back counts as a revert.
     if record.desired.provisional and not any(result.provisional or result.unproven for result in standing):
         record = record.with_desired(provisional=False)
@@ -120,10 +122,10 @@ def about(record: Quarantine, engines: Iterable[str | None]) -> Quarantine:
     return record.with_desired(engines=tuple(sorted({*record.desired.engines, *filter(None, engines)})))
 
 
-def attempting(record: Quarantine, measure: Measure | None) -> Quarantine:
-    earlier = record.measure or record.applied.earlier
-    record = record.with_applied(measure=measure, earlier=earlier, trying=True, obstacle="")
-    return record.with_status(effect="pending", on_trial=False)
+def attempting(record: Quarantine, mitigation: Mitigation | None) -> Quarantine:
+    earlier = record.mitigation or record.applied.earlier
+    record = record.with_applied(mitigation=mitigation, earlier=earlier, trying=True, obstacle="")
+    return record.with_status(effect="pending", awaiting_check=False)
 
 
 def released(record: Quarantine, forced: bool = False) -> Quarantine:
@@ -135,14 +137,14 @@ def without_caches(record: Quarantine, stale: Stale, engines: Iterable[str], why
     if not record.is_only_cache:
         desired = Desired(record.desired.wanted, why, now, proven=record.desired.proven)
         record = replace(record, desired=desired).with_applied(reverts=0)
-    return record.with_desired(wanted=Measure("uncache", stale=stale), engines=tuple(sorted(engines)))
+    return record.with_desired(wanted=Mitigation("uncache", stale=stale), engines=tuple(sorted(engines)))
 
 
 def rolled_back(record: Quarantine, why: str, now: float) -> Quarantine:
     obstacle = f"{why}; so it was rolled back." if record.held else ""
     # After a check of the served engine, going back would quarantine a sound one.
     earlier = None if record.is_only_cache and not record.desired.proven else record.applied.earlier
-    back = record.with_applied(measure=earlier, earlier=None, trying=False)
+    back = record.with_applied(mitigation=earlier, earlier=None, trying=False)
     back = back.with_applied(obstacle=obstacle, retry_at=now + RETRY_SECONDS)
     return back.with_desired(phase="held", proven=()).with_status(effect="pending")
 
@@ -155,8 +157,8 @@ def is_proof(record: Quarantine | None, result: ModelResult, faults: Sequence[Mo
     if record and record.held and misses_merge_fault(result, faults):
         return False
     needed = result.max_batch_size or 0
-    if result.has_gap(GapKind.BATCHES) and record and record.measure and record.measure.limit:
-        needed = min(needed, record.measure.limit + 1)
+    if result.has_gap(GapKind.BATCHES) and record and record.mitigation and record.mitigation.limit:
+        needed = min(needed, record.mitigation.limit + 1)
     return result.verdict is Verdict.HEALTHY and max(result.sizes_confirmed, default=0) >= needed
 
 
@@ -166,7 +168,7 @@ def misses_merge_fault(result: ModelResult, faults: Iterable[ModelResult]) -> bo
 
 
 def ran_at_full_size(record: Quarantine | None, results: Sequence[ModelResult]) -> bool:
-    cap = record.measure.limit if record and record.measure else 0
+    cap = record.mitigation.limit if record and record.mitigation else 0
     return not cap or all((result.max_batch_size or 0) > cap or result.max_batch_size == 0 for result in results)
 
 

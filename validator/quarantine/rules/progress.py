@@ -4,39 +4,39 @@ from collections.abc import Iterator
 
 from validator.core.paths import url_of
 from validator.quarantine.rules.actions import SOON, Action, Done, Reject, Restart
-from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.diff import Diff
 from validator.repository.config.marks import is_marked
 from validator.repository.config.splitting import engine_behind
 from validator.state.record import Effect, Status
 from validator.state.store import timestamp
 
 
-def pending(change: Change, detail: str, requeue_after: float | None = None) -> Done:
+def pending(change: Diff, detail: str, requeue_after: float | None = None) -> Done:
     proposal = change.patches() if change.obstacle and change.record.held else {}
     return Done(Status("pending", detail, change.record.status.ensembles, proposal), requeue_after)
 
 
-def engine_would_change(change: Change, why: str) -> Done:
+def engine_would_change(change: Diff, why: str) -> Done:
     advice = "Have Triton load what is on disk, or put the served engine there."
     return pending(change, f"{why}, so no load can change only the limit. {advice}")
 
 
-def on_trial(change: Change) -> Done:
+def awaiting_check(change: Diff) -> Done:
     record, served = change.record, change.served
     if (change.model in change.seen.replaced or change.seen.doubted) and change.model in change.lagging:
         return engine_would_change(change, f"Triton serves another engine as {change.model} than the one on disk")
     if served is None:
         effect: Effect = "served" if record.action == "unload" else "not_loaded"
     else:
-        is_capped = record.measure and record.measure.allows(served.config.max_batch_size)
+        is_capped = record.mitigation and record.mitigation.allows(served.config.max_batch_size)
         effect = "served" if is_capped or engine_behind(served.config) else "pending"
-    return Done(Status(effect, "", record.status.ensembles, on_trial=True))
+    return Done(Status(effect, "", record.status.ensembles, awaiting_check=True))
 
 
-def outcome(change: Change, now: float) -> Iterator[Action | Done]:
+def outcome(change: Diff, now: float) -> Iterator[Action | Done]:
     record, seen, applied = change.record, change.seen, change.record.applied
-    if applied.parked:
-        yield pending(change, f"{', '.join(applied.parked.values())} cannot go back until every member is released.")
+    if applied.moved_out:
+        yield pending(change, f"{', '.join(applied.moved_out.values())} cannot go back until every member is released.")
     spared = change.has_successor and record.held and not change.lagging
     if change.obstacle and not change.by_override and (change.writes or change.lagging) and not spared:
         yield pending(change, _instructions(change))
@@ -45,7 +45,7 @@ def outcome(change: Change, now: float) -> Iterator[Action | Done]:
         done = "The bucket's configs need no change" if is_bucket else "The files are written"
         yield pending(change, f"{done}, and count once Triton reads them.")
     if not change.served:
-        if applied.trying and record.measure and seen.mode != "explicit" and seen.load_failure:
+        if applied.trying and record.mitigation and seen.mode != "explicit" and seen.load_failure:
             yield Reject(record.model, f"Triton could not load {record.model} with the change: {seen.load_failure}")
         if applied.earlier and applied.earlier.action == "unload" and seen.mode != "explicit":
             yield from awaiting_triton(change, "The model's folder is back.", now)
@@ -55,7 +55,7 @@ def outcome(change: Change, now: float) -> Iterator[Action | Done]:
     yield Done(_served(change), by_override=change.by_override and is_marked(change.seen.served[record.model].config))
 
 
-def awaiting_triton(change: Change, done: str, now: float) -> Iterator[Action | Done]:
+def awaiting_triton(change: Diff, done: str, now: float) -> Iterator[Action | Done]:
     """The disk is right and Triton is behind."""
     settings, mode, applied = change.settings, change.seen.mode, change.record.applied
     waited = now - applied.changed_at
@@ -73,7 +73,7 @@ def awaiting_triton(change: Change, done: str, now: float) -> Iterator[Action | 
     yield pending(change, f"{done} Restart Triton{advice}.", SOON if may_be_polling else None)
 
 
-def _restarting(change: Change, container: str, done: str, now: float) -> Iterator[Action | Done]:
+def _restarting(change: Diff, container: str, done: str, now: float) -> Iterator[Action | Done]:
     last = change.seen.restarted_at
     if last > change.record.applied.changed_at:
         yield pending(change, f"{done} Restarting {container} did not apply it; is that the right one?")
@@ -83,9 +83,9 @@ def _restarting(change: Change, container: str, done: str, now: float) -> Iterat
     yield Restart(change.model, done)
 
 
-def _served(change: Change) -> Status:
+def _served(change: Diff) -> Status:
     record, ensembles = change.record, change.in_triton.ensembles
-    if not (change.obstacle and record.measure):
+    if not (change.obstacle and record.mitigation):
         return Status("served", "", ensembles)
     if not (change.served and is_marked(change.served.config)):
         return Status("served", f"Nothing is written, since {change.obstacle}." if change.writes else "", ensembles)
@@ -97,7 +97,7 @@ def _served(change: Change) -> Status:
     return Status("served", note, (*ensembles, *lost), change.patches())
 
 
-def _instructions(change: Change) -> str:
+def _instructions(change: Diff) -> str:
     if not change.file and change.record.is_only_cache:
         what = "Turn response_cache off"
     elif not change.file:
@@ -106,7 +106,7 @@ def _instructions(change: Change) -> str:
             f"Set max_batch_size to {', then '.join(limits)}; drop preferred sizes and CUDA graphs and lower warmup "
             "batches above that, and turn response_cache off"
         )
-    elif not change.record.measure:
+    elif not change.record.mitigation:
         how = "Upload the configs without our edit" if url_of(change.file.folder) else "Make the files writable"
         what = f"{how} and release again"
     elif change.patches():

@@ -22,7 +22,7 @@ def published(
     ]
     if record and record.is_only_cache:
         return tuple(_beside_cache(record, result) for result in verdicts)
-    if record is None or record.measure is None:
+    if record is None or record.mitigation is None:
         return tuple(verdicts)
     # A sound engine may be capped by hand, for reasons of the operator's own.
     is_new = not record.desired.by_hand or policy.all_new(record, checked)
@@ -48,11 +48,11 @@ def _under(record: Quarantine, result: ModelResult, is_new_engine: bool) -> Mode
         )
         advice = f"Check it with `{canary}`, then `release --verified REPORT`."
         return replace(result, verdict=Verdict.INCONCLUSIVE, summary=summary, details=(advice,))
-    if not (result.verdict.faulty and record.measure and status_of(record).in_effect):
+    if not (result.verdict.faulty and record.mitigation and status_of(record).in_effect):
         return result
     if record.action in LIMITING:
         larger = "Triton now refuses larger requests" if record.action == "cap" else "larger requests are split to fit"
-        capped = f"Capped at {record.measure.limit}: {larger}"
+        capped = f"Capped at {record.mitigation.limit}: {larger}"
         result = replace(result, capped_from=record.applied.original_limit or None)
         return result.remarking(capped) if result.cap else result
     return result.remarking(

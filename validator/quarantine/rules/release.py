@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from validator.core.errors import Refused
 from validator.core.results import ModelResult, Verdict
-from validator.quarantine.rules.diff import Change
+from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.policy import misses_merge_fault
 from validator.state.evidence import had_reference
 from validator.state.failures import sizes_seen_wrong
@@ -36,7 +36,7 @@ def require_proof(
         raise Refused("its engine cannot be read, so no report can be matched to it; pass --repository, or use --force")
     faulty = {fault.engine_sha256 for fault in faults}
     needs_reference = any(fault.verdict is Verdict.WRONG and had_reference(fault) for fault in faults)
-    cap = record.measure.limit if record.measure else 0
+    cap = record.mitigation.limit if record.mitigation else 0
     for version, sha256 in engines.items():
         which = f"version {version} (sha256 {sha256!s:.12})"
         if sha256 in faulty:
@@ -68,7 +68,7 @@ def require_proof(
             )
 
 
-def stale_caches(change: Change, spoilt: Collection[str]) -> Stale:
+def stale_caches(change: Diff, spoilt: Collection[str]) -> Stale:
     """`spoilt` has the versions that a faulty engine was served as, where known."""
     model, known = change.model, change.record.desired.wanted.stale
     own = [version for version in _versions(change, model) if version in spoilt or not (spoilt or known)]
@@ -81,13 +81,13 @@ def stale_caches(change: Change, spoilt: Collection[str]) -> Stale:
     return tuple(sorted(entries))
 
 
-def _versions(change: Change, name: str) -> tuple[str, ...]:
+def _versions(change: Diff, name: str) -> tuple[str, ...]:
     """Those that are served, unless a load is to come."""
     is_deployed = name == change.model and change.record.desired.proven and not change.record.is_only_cache
     return change.coming(name) if is_deployed or name not in change.seen.served else change.seen.served[name].versions
 
 
-def _caches(change: Change, name: str) -> bool:
+def _caches(change: Diff, name: str) -> bool:
     file, origin = change.seen.files.get(name), change.origins.get(name)
     return any(
         each and each.response_cache.enable for each in (file and file.source.original, origin and origin.config)

@@ -19,13 +19,13 @@ from validator.quarantine.rules.actions import (
     Resplit,
 )
 from validator.quarantine.rules.backends import require_python
-from validator.quarantine.rules.diff import Change, hashes_of
+from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.progress import pending
 from validator.repository.config import ModelConfig, parse_config
 from validator.repository.config.splitting import engine_behind
 from validator.repository.config.traits import type_name
-from validator.state.record import Measure, as_bytes
+from validator.state.record import Mitigation, as_bytes
 
 _FOLDER_GONE = (
     "Its folder is gone, and Triton still serves the split from memory. "
@@ -37,7 +37,7 @@ _HIDDEN = (
 )
 
 
-def require_splittable(change: Change) -> ConfigFile:
+def require_splittable(change: Diff) -> ConfigFile:
     """Returns the model's file."""
     if _hides_an_engine(change, change.record.applied.earlier):
         raise Refused(_HIDDEN)
@@ -54,7 +54,7 @@ def require_splittable(change: Change) -> ConfigFile:
     return change.file
 
 
-def following_deployments(change: Change, split: Measure, now: float) -> Iterator[Action]:
+def following_deployments(change: Diff, split: Mitigation, now: float) -> Iterator[Action]:
     """The splitter serves only the engines that were copied."""
     if _hides_an_engine(change, split) or not hashes_of(change.seen.engines):
         return
@@ -64,11 +64,11 @@ def following_deployments(change: Change, split: Measure, now: float) -> Iterato
         yield Resplit(change.model)
 
 
-def awaiting_release(change: Change) -> Iterator[Done]:
+def awaiting_release(change: Diff) -> Iterator[Done]:
     record = change.record
-    if not change.lagging and _hides_an_engine(change, record.measure):
+    if not change.lagging and _hides_an_engine(change, record.mitigation):
         yield pending(change, f"The split is in effect, but {_HIDDEN}.")
-    if record.applied.second_folders and not (record.measure or change.file):
+    if record.applied.second_folders and not (record.mitigation or change.file):
         yield Done(replace(pending(change, _FOLDER_GONE).status, folder_gone=True))
 
 
@@ -81,7 +81,7 @@ def is_amended(file: ConfigFile) -> bool:
     return engine == engine_behind(written) and file.source.original != original
 
 
-def _hides_an_engine(change: Change, split: Measure | None) -> bool:
+def _hides_an_engine(change: Diff, split: Mitigation | None) -> bool:
     """In explicit mode, no call tells a plan that the operator has loaded from one that is only waiting."""
     if not (split and split.hashes and change.seen.mode == "explicit" and change.served):
         return False
@@ -89,7 +89,7 @@ def _hides_an_engine(change: Change, split: Measure | None) -> bool:
     return bool(engine_behind(change.served.config)) and (is_replaced or change.has_successor)
 
 
-def serving_the_engine(change: Change, name: str, now: float) -> Iterator[Action | Done]:
+def serving_the_engine(change: Diff, name: str, now: float) -> Iterator[Action | Done]:
     """Under its second name, before the splitter sends anything there."""
     seen, settings, applied = change.seen, change.settings, change.record.applied
     if not seen.has_split_files:
@@ -116,16 +116,16 @@ def serving_the_engine(change: Change, name: str, now: float) -> Iterator[Action
         yield pending(change, f"Triton does not serve the capped engine, {name}; its log has the cause.", 30)
 
 
-def may_poll(change: Change) -> bool:
+def may_poll(change: Diff) -> bool:
     """And so would load a placeholder, whose member must be served and stay on disk."""
     return change.seen.mode in ("poll", "auto") and bool(change.served and change.file)
 
 
-def retiring_engines(change: Change, now: float) -> Iterator[Action | Done]:
+def retiring_engines(change: Diff, now: float) -> Iterator[Action | Done]:
     """Those that no splitter names, on disk or in a Triton that would notice."""
-    measure, served = change.record.measure, change.served if change.seen.mode != "none" else None
+    mitigation, served = change.record.mitigation, change.served if change.seen.mode != "none" else None
     configs = (change.file and change.file.source.current, served and served.config)
-    in_use = {measure and measure.second_name, *(engine_behind(config) for config in configs if config)}
+    in_use = {mitigation and mitigation.second_name, *(engine_behind(config) for config in configs if config)}
     settings, applied = change.settings, change.record.applied
     may_be_polled = change.seen.mode == "offline" and settings.control_mode in ("auto", "poll")
     for name in (Path(folder).name for folder in applied.second_folders):

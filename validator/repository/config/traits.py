@@ -12,7 +12,7 @@ from validator.core.tensors import DTYPES, VARIABLE, Shape, Signature, TensorSpe
 from validator.repository.config import ModelConfig
 
 _BATCHES_IN_A_ROOMY_QUEUE = 3
-"""A probe between its fences holds the engine for two full batches and a bit."""
+"""A probe between its guards holds the engine for two full batches and a bit."""
 
 Profile = Mapping[str, tuple[Shape, Shape]]
 """The smallest and the largest shape of each input, batch axis included."""

@@ -21,7 +21,7 @@ from validator.repository.config import ModelConfig
 from validator.repository.config.marks import under_mark
 from validator.repository.files import engine_files, engine_sha256, model_folder, versions_on_disk
 from validator.repository.references import shadows_of
-from validator.serve.loads import Key
+from validator.serve.loads import VersionKey
 from validator.serve.snapshot import ModelView, Snapshot
 from validator.triton.served import ServedModel, discover
 from validator.triton.server import IndexEntry, Look, TritonServer
@@ -100,11 +100,11 @@ class _Reading:
         return self._server.look()
 
     @cached_property
-    def counters(self) -> dict[Key, Statistics]:
+    def counters(self) -> dict[VersionKey, Statistics]:
         return {(each.name, each.version): each for each in self._look.statistics}
 
     @cached_property
-    def _configs(self) -> dict[Key, ModelConfig]:
+    def _configs(self) -> dict[VersionKey, ModelConfig]:
         """At first the snapshot's, wherever the counters would have shown a reload."""
         configs = {}
         for view in self.snapshot.views:
@@ -237,7 +237,7 @@ def _outdated(reading: _Reading, names: Set[str], settings: Settings) -> Iterato
 
 
 def _why_outdated(
-    model: ServedModel, view: ModelView | None, counters: Mapping[Key, Statistics], settings: Settings
+    model: ServedModel, view: ModelView | None, counters: Mapping[VersionKey, Statistics], settings: Settings
 ) -> str | None:
     if view is None or view.engine is None:
         return "has not been checked yet"
@@ -260,7 +260,7 @@ def _is_behind_its_plan(model: ServedModel, settings: Settings) -> bool:
     return own not in (None, copied)
 
 
-def _newer_on_disk(model: ServedModel, served: Mapping[Key, ServedModel], settings: Settings) -> str | None:
+def _newer_on_disk(model: ServedModel, served: Mapping[VersionKey, ServedModel], settings: Settings) -> str | None:
     folder = model_folder(settings.repository, model.name)
     if folder is None or under_mark(model.config).version_policy.HasField("specific"):
         return None

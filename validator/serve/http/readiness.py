@@ -10,7 +10,7 @@ from validator.core.errors import TritonError, TritonTimeout, TritonUnreachable
 from validator.repository.config import ModelConfig
 from validator.repository.config.traits import uses_tensorrt
 from validator.serve.snapshot import Snapshot
-from validator.state.record import Measure
+from validator.state.record import Mitigation
 from validator.triton.configs import served_config
 from validator.triton.server import TritonServer
 
@@ -48,7 +48,7 @@ class RestartWatch:
         return None
 
 
-def _holds(measure: Measure, served: ModelConfig | None) -> bool:
-    if served is None or measure.action == "unload":
-        return served is None and measure.action == "unload"
-    return not uses_tensorrt(served) if measure.action == "fallback" else measure.allows(served.max_batch_size)
+def _holds(mitigation: Mitigation, served: ModelConfig | None) -> bool:
+    if served is None or mitigation.action == "unload":
+        return served is None and mitigation.action == "unload"
+    return not uses_tensorrt(served) if mitigation.action == "fallback" else mitigation.allows(served.max_batch_size)
