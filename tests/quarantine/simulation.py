@@ -1,7 +1,6 @@
 """A simulated repository and Triton for the pure rules: a model `m` under an ensemble `e`.
 
-Loads follow Triton's source: a folder is read again only if it has changed, an ensemble's load reads its members, and a
-config that equals the served one, on a version that has not changed, updates the model in place.
+As in Triton's source, a folder is read again only if it has changed, and an ensemble's load reads its members.
 """
 
 import itertools
@@ -57,7 +56,7 @@ class Simulation:
             "e": Folder(ensemble_config("m").encode(), {"1": None}),
         }
         self.record, self.edits, self.served = None, {}, {}
-        self.taken, self.in_place, self._ours = [], [], False
+        self.taken = []
         self.restart()
 
     def now(self):
@@ -85,8 +84,6 @@ class Simulation:
         config = parse_config(folder.config) if override is None else override
         config.name = name
         versions = list(map(str, chosen_by_policy(sorted(map(int, folder.engines)), config)))
-        if self._ours and was and name == "m" and _comparable(config) == _comparable(was.config):
-            self.in_place += [v for v in versions if v in was.engines and folder.versions_at[v] < was.read_at]
         self.served[name] = Loaded(config, {version: folder.engines[version] for version in versions}, self.now())
         if "e" in self.served and self.limit("e") > self.limit("m"):
             del self.served["e"]
@@ -109,25 +106,21 @@ class Simulation:
         asked = policy.wanting(self.record, KEY, mitigation, "why", self.now())
         self.record = policy.about(policy.attempting(asked, mitigation), self.served["m"].engines.values())
 
-    def reconcile(self, die_after=None):
-        """Returns how it ended, or None if it died first."""
-        done, self._ours = [], True
-        try:
-            while len(done) != die_after:
-                change = self.change()
-                step = next_action(change, done, self.now())
-                if isinstance(step, do.Done):
-                    record = step.applied_to(self.record)
-                    is_over = record.desired.phase == "released" and record.status.effect != "pending"
-                    self.record = None if is_over else record
-                    return step
-                done.append(step)
-                self.taken.append(f"{type(step).__name__} {step.model}")
-                self.record = step.intent(self.record, self.now())
-                self._perform(step, change)
-            return None
-        finally:
-            self._ours = False
+    def reconcile(self):
+        """Returns how it ended."""
+        done = []
+        while True:
+            change = self.change()
+            step = next_action(change, done, self.now())
+            if isinstance(step, do.Done):
+                record = step.applied_to(self.record)
+                is_over = record.desired.phase == "released" and record.status.effect != "pending"
+                self.record = None if is_over else record
+                return step
+            done.append(step)
+            self.taken.append(f"{type(step).__name__} {step.model}")
+            self.record = step.intent(self.record, self.now())
+            self._perform(step, change)
 
     def _perform(self, step, change):
         match step:
@@ -169,10 +162,3 @@ class Simulation:
         source = Source(parse_plain(folder.config), parse_plain(original))
         times = folder.config_at, min(folder.versions_at.values())
         return ConfigFile(path.parent, path, folder.config, original, source, recorded, tuple(folder.engines), *times)
-
-
-def _comparable(config):
-    config = type(config).FromString(config.SerializeToString())
-    config.ClearField("instance_group")
-    config.ClearField("version_policy")
-    return config

@@ -72,8 +72,9 @@ def test_every_stored_value_is_kept(stored):
         }
         for engine in state.engines
     ]
+    former = {"mitigation": "measure", "validated": "vetted", "moved_out": "parked"}
     as_format_1["quarantines"] = [
-        {key: value for part in record.values() for key, value in part.items()}
+        {former.get(key, key): value for part in record.values() for key, value in part.items()}
         | {"results": [each["result"] for each in as_format_1["findings"] if each["key"] == record["key"]]}
         for record in as_format_1["quarantines"]
     ]

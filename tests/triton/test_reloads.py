@@ -16,8 +16,7 @@ from tests.support import connect, wait_until
 from validator.demo.toy_model import toy_config
 from validator.runners.pipeline import PipelineRunner
 from validator.triton.served import served_model
-from validator.triton.server import _parse_statistics
-from validator.triton.statistics import Statistics
+from validator.triton.statistics import Statistics, parse_statistics
 from validator.triton.wire import encode
 
 
@@ -74,7 +73,7 @@ def reply(*phases):
     """The count and the nanoseconds of one size's input, inference and output."""
     names = ("compute_input", "compute_infer", "compute_output")
     batch = {name: {"count": count, "ns": ns} for name, (count, ns) in zip(names, phases, strict=True)}
-    return _parse_statistics(service_pb2.ModelStatistics(batch_stats=[{"batch_size": 1, **batch}]))
+    return parse_statistics(service_pb2.ModelStatistics(batch_stats=[{"batch_size": 1, **batch}]))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Look at the repositories and at Triton. Nothing here changes either."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,7 +32,7 @@ class Context:
     """None when only files are to be touched."""
     is_replaced: Callable[[str], bool] | None = None
     """As in `Observed`. Only a process that has followed Triton's loads knows this and what follows."""
-    saw_load: Callable[[str], bool] = lambda _: False
+    may_be_replaced: Callable[[str], bool | None] = lambda _: None
     may_be_new: bool = False
     seen_polling: bool = False
 
@@ -58,7 +58,7 @@ def observe(record: Quarantine, state: State, context: Context) -> Diff:
         placeholders=placeholders,
         placeholders_on_disk=frozenset(_placeholders_among(record.applied.second_folders)),
         every_config=tuple(triton.configs.by_name.values()) if triton else (),
-        seen_loading=frozenset(filter(context.saw_load, loaded)),
+        maybe_replaced=frozenset(name for name in loaded if _may_be_replaced(name, files, loaded, context)),
         others=tuple(other for other in neighbours if other.model != key.model),
         replaced=frozenset(filter(context.is_replaced, loaded) if context.is_replaced else ()),
         may_be_new=context.may_be_new,
@@ -121,6 +121,16 @@ def _related(record: Quarantine, on_disk: Iterable[str], configs: ServedConfigs)
     named = [name for mitigation in mitigations for name in (mitigation.second_name, *mitigation.stale_models) if name]
     named += [record.model, *record.status.ensembles, *(Path(each).name for each in record.applied.second_folders)]
     return set(with_members([*named, *on_disk, *ensembles_above(record.model, configs.members)], configs.members))
+
+
+def _may_be_replaced(
+    name: str, files: Mapping[str, ConfigFile], loaded: Mapping[str, Served], context: Context
+) -> bool:
+    """Where nobody has followed the model's loads, only the dates of its files can tell."""
+    if name not in files:
+        return False
+    known = context.may_be_replaced(name)
+    return not files[name].late_versions.isdisjoint(loaded[name].versions) if known is None else known
 
 
 def _placeholders_among(folders: Sequence[str]) -> Iterator[str]:

@@ -74,9 +74,9 @@ class Sync:
         wanted = policy.desired(record, verdicts, self._settings.for_model(name), faults)
         if isinstance(wanted, Mitigation):
             asked = policy.wanting_for(record, key_for(self._settings, name), wanted, verdicts, time.time())
-            return (
-                Synced(record, None, self._rehearse(asked)) if self._settings.dry_run else self._tighten(asked, record)
-            )
+            if not self._settings.dry_run:
+                return self._tighten(asked, record)
+            return replace(self._keep(record) if record else Synced(None), inaction=self._rehearse(asked))
         if record and wanted == "drop":
             self._locked.audit(name, "forget the forced release", "another engine is served")
             self._locked.drop(record)

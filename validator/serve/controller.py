@@ -64,6 +64,8 @@ class _Item:
     """Until a sync has acted on it."""
     loads: tuple[int, ...] = ()
     """Those that `checked` is about."""
+    spoilt: set[str] = field(default_factory=set)
+    """As in `Checked`. Unlike a verdict, a later check cannot find it again."""
     fingerprint: int | None = None
     due: float = math.inf
     """When to sync even though the fingerprint is the same."""
@@ -103,16 +105,15 @@ class QuarantineController:
         self._read()
         if self._serves_onnx(name):
             return
-        item, spoilt = self._item(name), self.engines.spoilt_versions(name)
-        is_pipeline = self._loads.is_pipeline(name)
+        item, is_pipeline = self._item(name), self._loads.is_pipeline(name)
+        item.spoilt |= self.engines.spoilt_versions(name)
         self.engines.add_check(name, () if is_pipeline else fresh)
-        spoilt.update(item.checked.spoilt if item.checked else ())
-        if is_pipeline or not (name in self.stored or self.engines.current(name) or spoilt):
+        if is_pipeline or not (name in self.stored or self.engines.current(name) or item.spoilt):
             return
         verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
         is_first_try = item.awaited_until < math.inf and not item.has_been_checked
         may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
-        item.checked, item.loads = Checked(verdicts, spoilt, not may_try_again), self._loads.serials(name)
+        item.checked, item.loads = Checked(verdicts, item.spoilt, not may_try_again), self._loads.serials(name)
         item.has_been_checked, item.due = item.awaited_until < math.inf, -math.inf
         if self.engines.current(name):
             self._mode.ask_once(self._triton())
@@ -230,6 +231,7 @@ class QuarantineController:
                 self._follow_record(name)
             self._note(name, synced, was_checked=bool(checked))
             item.checked, item.problem, item.failures = None, "", 0
+            item.spoilt = set() if checked else item.spoilt
             if synced.requeue_after is not None:
                 item.due = self._clock() + synced.requeue_after
                 item.fingerprint = self._fingerprint(name, self._repositories())  # Or our own change ends the wait.
@@ -245,7 +247,7 @@ class QuarantineController:
     def _still_true(self, name: str) -> Checked | None:
         """The check, unless another load has come, or its failures were forgotten while we waited for the lock."""
         item, engines = self._item(name), self.engines.current(name)
-        if not (checked := item.checked) or item.loads != self._loads.serials(name):
+        if not (checked := item.checked) or item.loads != self._loads.serials(name) or self._loads.has_reloaded(name):
             return None
         if any(result.verdict.faulty for result in checked.verdicts) and not engines:
             return None
@@ -344,7 +346,12 @@ class QuarantineController:
         is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self.engines.of(name)
         may_be_new = bool(is_about_engine) and self._clock() < self._item(name).awaited_until
         return Context(
-            self._settings, self._triton(), cache(loads.is_replaced), loads.saw_load, may_be_new, self._mode.polls
+            self._settings,
+            self._triton(),
+            cache(loads.is_replaced),
+            loads.may_be_replaced,
+            may_be_new,
+            self._mode.polls,
         )
 
     def _context_to_change(self, name: str) -> Context:

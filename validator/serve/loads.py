@@ -54,6 +54,8 @@ class LoadedModel:
     """Of its ONNX file when it was deployed, which no reload of ours changes. None while that cannot be seen."""
     saw_load: bool = False
     """Otherwise we have only the disk's word that `stamps` are of its files."""
+    was_restamped: bool = False
+    """Its files changed before it had run, when no counter could show whether Triton loaded them."""
     first_executions: Mapping[int, int] = field(default_factory=dict)
     """Triton's counts when the load was seen."""
     ensembles: tuple[str, ...] = ()
@@ -72,9 +74,10 @@ class LoadedModel:
         return not self.is_on_disk(settings) and bool(stamps_of(settings, self.model))
 
     def may_be_replaced(self, settings: Settings) -> bool:
-        """Before we first saw it."""
+        """Whether its plan may have been, with no load that we could have seen."""
         folder = None if self.saw_load else model_folder(settings.repository, self.model.config.name)
-        return bool(folder and changed_after(self.stamps, config_path(folder, settings.model_config_name)))
+        is_late = bool(folder and changed_after(self.stamps, config_path(folder, settings.model_config_name)))
+        return is_late or self.was_restamped
 
     def has_newer_source(self, settings: Settings) -> bool:
         return self.source is not None and self.source != _source_of(settings, self.model)
@@ -177,8 +180,14 @@ class LoadTracker:
             return any(not engine.is_on_disk(self._settings) for engine in engines)
         return False
 
-    def saw_load(self, name: str) -> bool:
-        return name in self.engines and all(engine.saw_load for engine in self.engines[name])
+    def may_be_replaced(self, name: str) -> bool | None:
+        """None for a model that is not followed."""
+        engines = self.engines.get(name)
+        return any(self._restamped(engine).may_be_replaced(self._settings) for engine in engines) if engines else None
+
+    def has_reloaded(self, name: str) -> bool:
+        """Since the last look."""
+        return not all(map(self.is_current, self.engines.get(name, ())))
 
     def disown(self, name: str, version: str | None = None, sha256: str | None = None) -> None:
         """Until its next load, the model or this version of it is not what lies on disk."""
@@ -253,7 +262,7 @@ class LoadTracker:
         counters = self.counters.get(engine.key)
         if not (counters and counters.executions_by_size):
             # Nothing could show a reload, so take the disk's word, as at start.
-            return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles)
+            return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles, was_restamped=True)
         if not engine.stamps:  # They could not be seen when it was loaded.
             if was_uploaded_after(stamps, engine.seen_at):
                 return replace(engine, stamps=stamps, disowned=True)

@@ -32,6 +32,7 @@ _SECONDS_FOR_UNLIKELY_CASES = 3.0
 """Of one check, so that other models do not wait long for theirs."""
 _NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
 _DISAGREES = "It disagrees with a newer ONNX file. If that is its source, restart `serve`; if not, deploy its engine"
+_UNKNOWN_ENGINE = "Its folder has been moved out, so it cannot be told from the engine that was quarantined"
 _UNPROVEN = "capped, but the cap is unproven: single rows may be the wrong ones. To settle it, give it a `reference`"
 
 
@@ -62,6 +63,7 @@ class ModelCheck:
         self._errors, self._name, self._pause = errors, job.name, pause
         self._engines = loads.identify(job.name)
         self._histories = {engine.model.version: histories[engine.key] for engine in self._engines}
+        self.ensembles = {name for engine in self._engines for name in engine.ensembles}
         self._all_histories = histories
         self._shadows = shadows_of(settings, job.name)
         self.cost = 0.0
@@ -149,6 +151,9 @@ class ModelCheck:
             if earlier := records.engine_still_served(result):
                 self._loads.disown(self._name, engine.model.version, earlier)
                 engine = replace(engine, disowned=True, sha256=earlier)
+            record = self._controller.stored.get(self._name)
+        if result.verdict is Verdict.HEALTHY and not engine.sha256 and record and record.applied.moved_out:
+            result = result.overruled(Verdict.INCONCLUSIVE, _UNKNOWN_ENGINE)
         if engine.is_on_disk(self._settings):
             return replace(result, engine_sha256=engine.sha256 or result.engine_sha256)
         if engine.stamps or engine.disowned:

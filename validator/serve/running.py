@@ -37,7 +37,8 @@ class RunningChecks:
 
     @property
     def names(self) -> set[str]:
-        return {each.check.job.name for each in self._running}
+        """Of their models, and of the pipelines above those: a faulty member is capped before a pipeline is probed."""
+        return {name for each in self._running for name in (each.check.job.name, *each.check.ensembles)}
 
     @property
     def has_room(self) -> bool:

@@ -132,6 +132,8 @@ class Worker:
         changed = self._loads.look(self._index, self.controller.holds_back)
         if changed:
             self._exposure.look(self._index, self._loads.engines)
+        for name in changed.intersection(self.controller.engines.models, self._loads.engines):
+            self._loads.identify(name)
         self._verdicts.forget_removed(self._index)
         self._triton_error, now = None, time.monotonic()
         engines = self._loads.engines

@@ -73,13 +73,13 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
     hidden = mitigation and mitigation.onnx_name and change.has_successor and change.model not in change.writes
     if hidden and mitigation and (mitigation.onnx_name == COPY_NAME or _lacks_onnx(change, change.seen.engines)):
         yield do.Reject(change.model, "a new engine was deployed, and the fallback has no ONNX file for it")
-    if mitigation and mitigation.action == "split" and change.model not in change.writes:
+    if mitigation and mitigation.action == "split" and not (change.model in change.writes and change.has_successor):
         yield from following_deployments(change, mitigation, now)
     if record.desired.engines and hashes_of(change.engines):
         lifted = record.action == "unload" or change.is_outstanding or change.file in change.reverted
         is_new = lifted and change.are_new(change.engines)
     else:
-        lifted = bool(change.served) if record.action == "unload" else change.is_outstanding
+        lifted = _is_back(change) and bool(change.served) if record.action == "unload" else change.is_outstanding
         is_new = lifted and change.seen.may_be_new and not record.applied.trying
     if is_new and not record.is_only_cache:
         yield awaiting_check(change)
@@ -104,11 +104,16 @@ def _lacks_onnx(change: Diff, versions: Collection[str]) -> bool:
     return not change.seen.with_onnx.issuperset(versions)
 
 
+def _is_back(change: Diff) -> bool:
+    """After an unload."""
+    return bool(change.file if change.record.applied.moved_out else change.served)
+
+
 def _is_undone(change: Diff, loads: Loads) -> bool:
     record = change.record
     was_served = record.status.effect == "served" and not record.applied.trying
     if record.action == "unload":
-        return was_served and bool(change.file if record.applied.moved_out else change.served)
+        return was_served and _is_back(change)
     if change.by_override:
         return was_served and (change.model in change.lagging or bool(loads.revivals()))
     if record.is_only_cache and record.applied.trying:  # The files came with the new engine.

@@ -122,10 +122,8 @@ class Loads:
             yield engine_would_change(change, why)
 
     def _may_be_replaced(self, name: str) -> bool:
-        served, file = self._served[name], self._files.get(name)
-        is_late = bool(file and file.late_versions.intersection(served.versions))
-        is_unseen = name not in self._change.seen.seen_loading
-        return is_late and is_unseen and is_plan(served.config) and self._change.record.held
+        change = self._change
+        return name in change.seen.maybe_replaced and is_plan(self._served[name].config) and change.record.held
 
     def _shield_members(self, ensemble: str) -> Iterator[Action]:
         """Loading an ensemble also loads each member whose folder has changed."""

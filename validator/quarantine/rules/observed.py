@@ -84,8 +84,8 @@ class Observed:
     others: tuple[Quarantine, ...] = ()
     replaced: frozenset[str] = frozenset()
     """Models whose engine in memory is known not to be the one on disk."""
-    seen_loading: frozenset[str] = frozenset()
-    """Models whose load was watched. Any other may have had its plan replaced since."""
+    maybe_replaced: frozenset[str] = frozenset()
+    """Models whose plan may have been replaced since their load."""
     doubted: bool = False
     """The model was found faulty with an engine that is no longer on disk."""
     may_be_new: bool = False
