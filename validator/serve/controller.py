@@ -51,6 +51,8 @@ _RETRY_SECONDS = 5.0
 _LONGEST_RETRY_SECONDS = 300.0
 _UNCHECKED_SECONDS = 120.0
 """How long an engine that may be new, but cannot be hashed, serves uncapped while it waits for a verdict."""
+_FILES_A_SECOND = 250
+"""Any config may be edited into an ensemble above a quarantined model. With more than this, that is seen later."""
 _JUST_FOUND = "It has only just been found."
 
 
@@ -96,6 +98,7 @@ class QuarantineController:
         self._store, self._recorder, self._clock = Store(settings.state_dir), recorder, clock
         self._mode = ControlMode(settings)
         self._state, self._state_problem = State(), ""
+        self._listed, self._listed_until = Repositories(settings.repository, settings.model_config_name), -math.inf
         self._items: dict[str, _Item] = {}
         self.stored: dict[str, Quarantine] = {}
         self.engines = EngineRecords(settings, loads)
@@ -122,18 +125,20 @@ class QuarantineController:
     def sync_changed(self, index: Sequence[IndexEntry]) -> set[str]:
         """Sync each model that is due, or around which something has changed. Returns those to check again."""
         self._read()
-        if self.stored or self.engines.models:
-            self._loads.configs.follow(index)
+        if (self.stored or self.engines.models) and self._loads.configs.follow(index):
+            self._listed_until = -math.inf
         self._retire_the_departed()
-        again, repositories = set(), self._repositories()
+        if self._clock() >= self._listed_until:
+            self._listed = Repositories(self._settings.repository, self._settings.model_config_name)
+            self._listed_until = self._clock() + len(index) // _FILES_A_SECOND
+        again = set[str]()
         for name in sorted({*self.stored, *self._items}):
             item = self._item(name)
             before = item.standing
             with self._guarded(name), suppress(StateBusy):
-                if self._fingerprint(name, repositories) != item.fingerprint or self._clock() >= item.due:
+                if self._fingerprint(name) != item.fingerprint or self._clock() >= item.due:
                     self._sync(name, wait=0)
                     self._loads.recount()
-                    repositories = self._repositories()
             again.update([name] * (item.standing != before))
             if not (name in self.stored or item.record or item.checked):
                 del self._items[name]
@@ -218,7 +223,7 @@ class QuarantineController:
         with self._locked(wait) as locked:
             try:
                 context = self._context_to_change(name)
-                item.fingerprint, item.due = self._fingerprint(name, self._repositories()), math.inf
+                item.fingerprint, item.due = self._fingerprint(name), math.inf
                 checked = item.checked = self._still_true(name)
                 record = self._as_seen(name, context)
                 if checked and self._is_unproven(name, checked):
@@ -234,13 +239,13 @@ class QuarantineController:
             item.spoilt = set() if checked else item.spoilt
             if synced.requeue_after is not None:
                 item.due = self._clock() + synced.requeue_after
-                item.fingerprint = self._fingerprint(name, self._repositories())  # Or our own change ends the wait.
+                item.fingerprint = self._fingerprint(name)  # Or our own change ends the wait.
 
-    def _fingerprint(self, name: str, repositories: Repositories) -> int | None:
+    def _fingerprint(self, name: str) -> int | None:
         """None where nothing is to be kept in effect."""
         if not (record := self.stored.get(name) or self._record(name)):
             return None
-        summary = fingerprint(record, self._context(name), repositories)
+        summary = fingerprint(record, self._context(name), self._listed)
         self._mode.watch(name, self._triton(), self._clock())
         return hash((summary, name in self.stored))
 
@@ -337,9 +342,6 @@ class QuarantineController:
 
     def _triton(self) -> TritonControl:
         return TritonControl(self._server, self._settings, self._loads.configs)
-
-    def _repositories(self) -> Repositories:
-        return Repositories(self._settings.repository, self._settings.model_config_name)
 
     def _context(self, name: str) -> Context:
         record, loads = self.stored.get(name), self._loads

@@ -61,7 +61,8 @@ class VerdictTable:
             for result in results
         }
         for name in self._loads.engines:
-            views |= {view.key: view for view in self.served(name, known.get(name, ()), is_retrying(name))}
+            for view in self.served(name, known.get(name, ()), is_retrying(name)):
+                views[name, view.result.version] = view
         return tuple(views[key] for key in sorted(views, key=lambda key: (key[0], int(key[1] or 0))))
 
     def served(self, name: str, known: Sequence[ModelResult] = (), retrying: bool = False) -> Iterator[ModelView]:

@@ -168,7 +168,7 @@ class Worker:
         self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 
     def _conclude(self, check: ModelCheck, results: Callable[[], list[ModelResult]]) -> None:
-        job, decided = check.job, None
+        job, decided, before = check.job, None, self.controller.quarantines.get(check.job.name)
         try:
             decided = check.conclude(results(), self._versions, partial(self._take_in, job.name))
         except Reloaded:
@@ -185,10 +185,10 @@ class Worker:
             self._gave_way &= not job.routine
             self._queue.finish(job, check.cost, decided, time.monotonic())
             self._mention_budget()
-        if self.controller.engines.of(job.name) or self.snapshot.quarantines.get(job.name):
+        self._loads.recount(job.name)
+        if self.controller.quarantines.get(job.name) != before or self._loads.has_reloaded(job.name):
             self._look()  # A quarantine may just have changed what is served.
         else:
-            self._loads.recount(job.name)
             self._publish()
 
     def _take_in(self, name: str) -> None:
