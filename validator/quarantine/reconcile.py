@@ -80,7 +80,7 @@ def whom_it_hits(change: Diff, recorder: Recorder | None) -> list[str]:
 def apply(record: Quarantine, locked: LockedState, context: Context, patient: bool = False) -> Reconciled:
     locked.audit(record.model, f"quarantine: {record.mitigation}", record.desired.reason)
     if context.triton:  # A model that never ran may have become an ensemble unseen, and Triton would drop it.
-        context.triton.configs.forget()
+        context.triton.configs.reread_unused()
     return reconcile(record, locked, context, patient)
 
 

@@ -40,6 +40,10 @@ class ServedConfigs:
         for name in names:
             self._read(name, self.entries.get(name, ()))
 
+    def reread_unused(self) -> None:
+        """Those with no counters that a reload would reset."""
+        self.reread({each.name for each in self._server.statistics() if not each.requests})
+
     def forget(self) -> None:
         """The next `follow` reads them all."""
         self._index, self.entries, self.by_name, self.members = (), {}, {}, {}
