@@ -1,17 +1,21 @@
 """What one model costs, or does, is not felt by the others."""
 
+import time
 from collections import Counter
 
 import pytest
 
 from tests.quarantine.rig import LOAD_ALL, SteppedSidecar, ensemble_config, on_disk, result, served, write_ensemble
 from tests.service.rig import put_model
-from tests.support import connect
+from tests.service.test_worker import running, verdicts
+from tests.support import connect, wait_until
+from validator.core.errors import Refused
 from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.toy_model import toy_config
 from validator.quarantine import repositories
-from validator.repository.config import parse_config
+from validator.repository.config import ConfigError, parse_config
+from validator.serve import model_check
 
 BYSTANDERS = [f"bystander{number}" for number in range(40)]
 
@@ -28,6 +32,24 @@ def test_a_model_that_never_answers_holds_up_no_cap(repository, start_triton, st
             serve.wait_for(lambda name=name: serve.metric("contained", model=name))
     assert serve.json("/verdicts")["waiting"] == [{"name": "silent", "version": "1"}]
     assert serve.request("/healthz")[0] == 200
+
+
+def test_only_the_first_of_two_open_checks_may_use_the_gpu(repository, start_triton, monkeypatch):
+    put_model(repository, "a_silent", seconds=3600)
+    put_model(repository, "b_sound")
+    write_ensemble(repository, "above", "a_silent")
+    providers, check_model = {}, model_check.check_model
+
+    def spy(server, settings, model, *given, **more):
+        providers.setdefault(model.name, settings.reference_provider)
+        return check_model(server, settings, model, *given, **more)
+
+    monkeypatch.setattr(model_check, "check_model", spy)
+    address = start_triton("explicit", LOAD_ALL).address
+    with running(Settings(triton=address, model=["a_silent", "b_sound", "above"], timeout=3600)) as worker:
+        wait_until(lambda: verdicts(worker).get("b_sound") == "healthy")
+        time.sleep(0.5)
+    assert providers == {"a_silent": "auto", "b_sound": "cpu"}, "and a pipeline waits for its member"
 
 
 @pytest.fixture
@@ -57,6 +79,19 @@ def test_keeping_a_cap_in_effect_reads_no_other_models_config(repository, sideca
     sidecar.sync_changed(sidecar.server.index())
     assert (on_disk(repository, "m"), sidecar.statuses()["m"].reverts) == ([1], 1)
     assert (asked.keys(), read) == ({"m"}, {"m"})
+
+
+def test_a_config_that_could_not_be_read_once_is_read_again(repository, monkeypatch):
+    def failing(path):
+        raise ConfigError("cannot be read: Input/output error")
+
+    put_model(repository, "m")
+    write_ensemble(repository, "outer", "m")
+    with monkeypatch.context() as patch:
+        patch.setattr(repositories, "read_content", failing)
+        with pytest.raises(Refused, match="Input/output error"):
+            repositories.Repositories([repository], None).around("m")
+    assert repositories.Repositories([repository], None).around("m").keys() == {"m", "outer"}
 
 
 def test_an_ensemble_that_took_the_model_in_unseen_is_lowered_with_it(repository, sidecar):

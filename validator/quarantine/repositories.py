@@ -41,7 +41,7 @@ class EnsembleFile:
 
 
 class Repositories:
-    """Made afresh for each look."""
+    """It lists the folders once, so it is made afresh for each look."""
 
     def __init__(self, roots: Iterable[Path | str], config_name: str | None, edits: Sequence[Edit] = ()) -> None:
         self._roots = list({Path(root).resolve(): Path(root) for root in roots}.values())
@@ -58,7 +58,7 @@ class Repositories:
     @cached_property
     def ensembles(self) -> dict[str, EnsembleFile]:
         """Every config that is one or may be, at the first call. Only those that have changed are read."""
-        found = (_as_ensemble(*each) for each in self._configs)
+        found = map(_as_ensemble, self._configs)
         return {file.folder.name: file for file in found if file and not is_ours(file.folder.name)}
 
     def commented(self) -> Iterator[Path]:
@@ -148,7 +148,7 @@ class Repositories:
 
 def _list_configs(root: Path, config_name: str | None) -> Iterator[_Listed]:
     """As text, since paths would cost more than the calls."""
-    with suppress(OSError), os.scandir(root) as entries:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(root) as entries:
         for folder in sorted(entry.path for entry in entries if _is_folder(entry)):
             path = str(config_path(Path(folder), config_name)) if config_name else f"{folder}/config.pbtxt"
             yield _Listed(folder, path, disk.stamp(path))
@@ -160,12 +160,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return False
 
 
-@lru_cache(maxsize=_MOST_CONFIGS)
-def _as_ensemble(folder: str, path: str, _stamp: Stamp | None) -> EnsembleFile | None:
+def _as_ensemble(config: _Listed) -> EnsembleFile | None:
     try:
-        content = read_content(Path(path)) or b""
-    except ConfigError as error:
-        return EnsembleFile(Path(folder), unreadable=str(error))
+        return _read_ensemble(*config)
+    except ConfigError as error:  # Never kept, since a disk may fail once.
+        return EnsembleFile(Path(config.folder), unreadable=str(error))
+
+
+@lru_cache(maxsize=_MOST_CONFIGS)
+def _read_ensemble(folder: str, path: str, _stamp: Stamp | None) -> EnsembleFile | None:
+    content = read_content(Path(path)) or b""
     if b"ensemble_scheduling" not in content:
         return None
     try:

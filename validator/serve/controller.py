@@ -165,11 +165,10 @@ class QuarantineController:
         if private_copy.is_promising(item.record, verdicts) and not item.copies_tried >= hashes:
             with self._guarded(name), self._locked(settings.load_timeout) as locked:
                 context = self._context_to_change(name)
-                if (record := self._own_view(name)) and private_copy.proves(
-                    record, self.engines, locked, context, check
-                ):
+                record = self._own_view(name)
+                if record and private_copy.proves(record, self.engines, locked, context, check):
                     item.checked, item.loads = Checked((), is_of_copy=True), self._loads.serials(name)
-            item.copies_tried |= hashes
+            item.copies_tried.update(() if item.checked else hashes)
             self.sync(name)
 
     def lose_triton(self) -> None:
@@ -263,12 +262,8 @@ class QuarantineController:
     def _is_unproven(self, name: str, checked: Checked) -> bool:
         """A check under the cap says nothing of an engine that has been loaded with its full limit since."""
         record, engines = self.stored.get(name), self._loads.engines.get(name)
-        if (
-            record
-            and record.mitigation
-            and engines
-            and record.mitigation.allows(engines[0].model.config.max_batch_size)
-        ):
+        cap = record.mitigation if record else None
+        if cap and engines and cap.allows(engines[0].model.config.max_batch_size):
             return False
         faults = [engine.result for engine in self.engines.of(name)]
         return checked.is_final and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
@@ -284,9 +279,8 @@ class QuarantineController:
         if (last := item.record) and last.mitigation and not (record and record.mitigation):
             # Someone else released it, and their Triton need not be ours.
             if record:
-                return record.with_applied(earlier=record.applied.earlier or last.mitigation).with_status(
-                    effect="pending"
-                )
+                earlier = record.applied.earlier or last.mitigation
+                return record.with_applied(earlier=earlier).with_status(effect="pending")
             return policy.released(last) if context.mode == "explicit" and not self._settings.dry_run else None
         return record
 
@@ -298,9 +292,8 @@ class QuarantineController:
 
     def _note(self, name: str, synced: Synced, was_checked: bool) -> None:
         if was_checked:
-            self.engines.revise(
-                name, lambda each: replace(each, inaction=synced.inaction or why_served(each, synced.record))
-            )
+            given, record = synced.inaction, synced.record
+            self.engines.revise(name, lambda each: replace(each, inaction=given or why_served(each, record)))
         if synced.compared_engines:
             self.engines.revise(name, lambda each: replace(each, hash_in_doubt=False))
         if synced.became_ensemble:

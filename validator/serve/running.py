@@ -67,14 +67,16 @@ class RunningChecks:
     def pause(self, seconds: float) -> None:
         """Between two probes, on the thread that sends them."""
         until = time.monotonic() + seconds
+        own = next((each for each in self._running if each.thread is threading.current_thread()), None)
+        if own is None:  # The worker itself checks a private copy.
+            self._stop.sleep(seconds)
+            return
         while True:
-            running, current = self._running, threading.current_thread()
-            position = next((at for at, each in enumerate(running) if each.thread is current), len(running) - 1)
-            for own in running[position : position + 1]:
-                own.stepped_at = time.monotonic()
-                if own.must_give_way and own.thread is current:
-                    raise Interrupted
-            is_next = all(map(self._is_stalled, running[position + 1 :]))
+            own.stepped_at = time.monotonic()
+            if own.must_give_way:
+                raise Interrupted
+            running = self._running
+            is_next = all(map(self._is_stalled, running[running.index(own) + 1 :]))
             left = max(0.0, until - time.monotonic())
             self._stop.sleep(min(left, _POLL_SECONDS) if is_next else _POLL_SECONDS)
             if is_next and left <= _POLL_SECONDS:

@@ -163,7 +163,9 @@ class Worker:
         self._read_triton()
 
     def _start(self, job: Job) -> None:
-        parts = self._settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
+        # A check that waits for its model may hold a reference, and `reference_gpu_memory` is for all of them together.
+        settings = self._settings.model_copy(update={"reference_provider": "cpu"} if self._checks.names else None)
+        parts = settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
         self._exposure.before_check(job.name)
         self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 
