@@ -333,6 +333,13 @@ def test_a_cap_that_the_state_does_not_know_is_mentioned(repository, triton, wat
     assert (found.capped_from, found.unchecked, found.has_gap(GapKind.BATCHES)) == (8, ("batches above 1",), True)
 
 
+def test_right_answers_under_a_cap_are_not_healthy_while_the_state_cannot_be_read(repository, triton, watch, state):
+    watch(triton).observe("m", [result(repository)])
+    (state / "state.json").write_text("{")
+    found = watch(triton).check()
+    assert (found.verdict, "corrupt" in found.reason) == (Verdict.INCONCLUSIVE, True)
+
+
 @pytest.mark.slow
 def test_a_new_faulty_version_is_capped_beside_a_force_released_one(repository, start_triton, watch, online):
     config = toy_config(extra="version_policy { all {} }")

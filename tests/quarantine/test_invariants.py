@@ -89,7 +89,7 @@ def result_for(engine, version, limit, engine_sha256, lucky=False):
 class InlineChecks:
     """In the place of `RunningChecks`: a check has no thread, and has ended once it is started."""
 
-    names, has_room = frozenset(), True
+    names, has_room, is_idle = frozenset(), True, True
 
     def __init__(self):
         self._ended = None

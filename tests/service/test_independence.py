@@ -1,12 +1,15 @@
 """What one model costs, or does, is not felt by the others."""
 
+import shutil
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from benchmarks.fleet import CountedSidecar, scratch_fleet
 from tests.quarantine.rig import LOAD_ALL, SteppedSidecar, ensemble_config, on_disk, result, served, write_ensemble
-from tests.service.rig import put_model
+from tests.service.rig import put_model, replace_plan
 from tests.service.test_worker import running, verdicts
 from tests.support import connect, wait_until
 from validator.core.errors import Refused
@@ -16,6 +19,7 @@ from validator.demo.toy_model import toy_config
 from validator.quarantine import repositories
 from validator.repository.config import ConfigError, parse_config
 from validator.serve import model_check
+from validator.triton.wire import encode
 
 BYSTANDERS = [f"bystander{number}" for number in range(40)]
 
@@ -32,6 +36,27 @@ def test_a_model_that_never_answers_holds_up_no_cap(repository, start_triton, st
             serve.wait_for(lambda name=name: serve.metric("contained", model=name))
     assert serve.json("/verdicts")["waiting"] == [{"name": "silent", "version": "1"}]
     assert serve.request("/healthz")[0] == 200
+
+
+def test_a_load_that_never_ran_is_told_from_its_successor_though_clients_come_first(repository, sidecar):
+    replace_plan(repository, "m", Fault(), seed=1)
+    sidecar.server.load("m")
+    sidecar.server.infer(encode("m", "1", {"x": np.ones((2, 64), np.float32)}))
+    wait_until(lambda: sidecar.server.statistics("m")[0].executions_by_size)
+    assert sidecar.check().engine_sha256 == result(repository).engine_sha256
+    assert served(sidecar.server, "m") == [1]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the tiny backend needs a C compiler")
+def test_a_check_that_hangs_on_an_earlier_load_does_not_hold_up_the_next():
+    with scratch_fleet() as fleet:
+        fleet.write("silent", "m")
+        fleet.start()
+        with CountedSidecar(fleet, "--timeout=3600") as serve:
+            serve.wait_for(lambda: serve.calls()["infer"])
+            time.sleep(0.5)  # For that probe to reach the engine.
+            fleet.deploy("divergent", "m")
+            assert serve.wait_for(lambda: fleet.is_capped("m"))
 
 
 def test_only_the_first_of_two_open_checks_may_use_the_gpu(repository, start_triton, monkeypatch):

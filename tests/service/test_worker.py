@@ -1,5 +1,6 @@
 """The worker in this process, so that bugs can be planted in it and its snapshot held still."""
 
+import shutil
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -133,6 +134,10 @@ def test_the_gate_never_passes_on_a_verdict_older_than_the_engine(mounted, repos
         assert ("older than version 2 on disk" in ask("other")) == mounted
         server.load("other")
         assert ask("other") == "other version 2 has not been checked yet"
+
+        snapshot = last_snapshot(settings)
+        shutil.rmtree(repository / "other/2")
+        assert ("newer than version 1 on disk" in ask("other")) == mounted
 
         triton.stop()
         assert "cannot reach Triton" in ask("other")

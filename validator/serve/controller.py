@@ -187,6 +187,8 @@ class QuarantineController:
 
     def describe(self, name: str, checked: Sequence[ModelResult]) -> tuple[ModelResult, ...]:
         record, engines = self._record(name), self.engines.of(name)
+        if self._state_problem and not record:
+            checked = [_of_unknown_cap(result, self._state_problem) for result in checked]
         is_plain = not (record or engines) or self._loads.is_pipeline(name)
         return tuple(checked) if is_plain else published(record, engines, checked)
 
@@ -416,3 +418,11 @@ class QuarantineController:
             is_storage = isinstance(error, StorageError | OSError | BucketOutage)
             backoff = min(_RETRY_SECONDS * 2 ** min(item.failures, 16), _LONGEST_RETRY_SECONDS)
             item.due = self._clock() + (_STORAGE_RETRY_SECONDS if is_storage else backoff)
+
+
+def _of_unknown_cap(result: ModelResult, state_problem: str) -> ModelResult:
+    if result.verdict is not Verdict.HEALTHY or not result.capped_from:
+        return result
+    return result.overruled(Verdict.INCONCLUSIVE, "It is under a cap, whose cause is not known").remarking(
+        state_problem
+    )

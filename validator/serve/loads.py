@@ -143,8 +143,12 @@ class LoadTracker:
         statistics = [each for each in statistics if each is not self._counted.get((each.name, each.version))]
         for counters in statistics:
             key = counters.name, counters.version
-            if key in self._counted and counters.is_reset_since(self._counted[key]):
-                self._reloaded.add((own_name(counters.name), counters.version))
+            name, before = own_name(counters.name), self._counted.get(key)
+            if before and counters.is_reset_since(before):
+                self._reloaded.add((name, counters.version))
+            elif before and not before.executions_by_size and name in self.engines:
+                # Until now, only its files could have shown a reload.
+                self.engines[name] = tuple(map(self._restamped, self.engines[name]))
             self._counted[key] = counters
         for key in ((own_name(counters.name), counters.version) for counters in statistics):
             self._alias(key, engine.model if (engine := self.engine(key)) else None)

@@ -69,6 +69,11 @@ class ModelCheck:
         self.cost = 0.0
         """An upper bound on the seconds that Triton computed for this job."""
 
+    @property
+    def is_current(self) -> bool:
+        """With the lock. False once its model has been reloaded."""
+        return all(map(self._loads.is_current, self._engines))
+
     def probe(self) -> list[ModelResult]:
         """On any thread. It takes the lock only for moments."""
         loads, started = self._loads, time.monotonic()
@@ -87,7 +92,7 @@ class ModelCheck:
 
     def conclude(self, fresh: Sequence[ModelResult], versions: Mapping[str, str], publish: Callable[[], None]) -> bool:
         """With the lock. Returns whether the model can wait for a whole interval."""
-        if not all(map(self._loads.is_current, self._engines)):
+        if not self.is_current:
             raise Reloaded
         acted = False
         for engine, result in zip(self._engines, fresh, strict=True):
@@ -208,7 +213,7 @@ class ModelCheck:
 
     def _require_current(self) -> None:
         self._loads.recount(self._name)
-        if not all(map(self._loads.is_current, self._engines)):
+        if not self.is_current:
             raise Reloaded
 
     def _mention_cap(self, engine: LoadedModel, result: ModelResult) -> None:

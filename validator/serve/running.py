@@ -38,7 +38,12 @@ class RunningChecks:
     @property
     def names(self) -> set[str]:
         """Of their models, and of the pipelines above those: a faulty member is capped before a pipeline is probed."""
-        return {name for each in self._running for name in (each.check.job.name, *each.check.ensembles)}
+        checks = (each.check for each in self._running if each.check.is_current)
+        return {name for check in checks for name in (check.job.name, *check.ensembles)}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
 
     @property
     def has_room(self) -> bool:

@@ -232,7 +232,7 @@ def _outdated(reading: _Reading, names: Set[str], settings: Settings) -> Iterato
             if (cached, version) in counters and reading.config(cached, version).response_cache.enable:
                 yield name, f"may have a faulty engine's answers in the response cache of {cached}"
     for key, model in served.items():
-        if why := _why_outdated(model, views.get(key), counters, settings) or _newer_on_disk(model, served, settings):
+        if why := _why_outdated(model, views.get(key), counters, settings) or _other_on_disk(model, served, settings):
             yield model.name, f"version {model.version} {why}"
 
 
@@ -260,11 +260,12 @@ def _is_behind_its_plan(model: ServedModel, settings: Settings) -> bool:
     return own not in (None, copied)
 
 
-def _newer_on_disk(model: ServedModel, served: Mapping[VersionKey, ServedModel], settings: Settings) -> str | None:
+def _other_on_disk(model: ServedModel, served: Mapping[VersionKey, ServedModel], settings: Settings) -> str | None:
     folder = model_folder(settings.repository, model.name)
     if folder is None or under_mark(model.config).version_policy.HasField("specific"):
         return None
     for newest in versions_on_disk(folder)[-1:]:
-        if int(newest) > int(model.version) and (model.name, newest) not in served:
-            return f"is older than version {newest} on disk, which Triton has not loaded yet"
+        if (model.name, newest) not in served:
+            age = "older" if int(newest) > int(model.version) else "newer"
+            return f"is {age} than version {newest} on disk, which Triton has not loaded yet"
     return None
