@@ -99,14 +99,19 @@ def online(repository, tmp_path, start_triton):
         yield left
 
 
-def assert_same_status(left, but=None):
-    listing, expected = status(left.state), left.said("status.json")
-    listing["released"] = [each for each in listing["released"] if each["model"] != but]
-    # The release stored the sizes of a second fault, and did not print them.
+def status_then(left):
+    """The release stored the sizes of a second fault, and did not print them."""
+    listing = left.said("status.json")
     for finding in json.loads((FIXTURE / "state/state.json").read_bytes())["findings"]:
-        for entry in expected["findings"]:
+        for entry in listing["findings"]:
             if finding["beneath"] and entry["model"] == finding["key"]["model"]:
                 entry["sizes_wrong"] = sorted({*entry["sizes_wrong"], *finding["beneath"]["sizes_wrong"]})
+    return listing
+
+
+def assert_same_status(left, but=None):
+    listing, expected = status(left.state), status_then(left)
+    listing["released"] = [each for each in listing["released"] if each["model"] != but]
     assert cut_to(listing, expected) == expected
 
 
@@ -142,7 +147,7 @@ def lasting_facts(listing, incidents, but):
 
 def assert_same_lasting_facts(left, but=None):
     now = lasting_facts(status(left.state), lambda model: incident(left.state, model), but)
-    assert now == lasting_facts(left.said("status.json"), lambda model: left.said(f"incident-{model}.json"), but)
+    assert now == lasting_facts(status_then(left), lambda model: left.said(f"incident-{model}.json"), but)
 
 
 def settled(serve):

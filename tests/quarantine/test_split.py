@@ -266,7 +266,7 @@ def test_the_rate_limit_holds_a_split_back(repository, start, watch):
     sidecar = watch(start(), max_quarantines_per_hour=0, **SPLITTING)
     before = tree(repository)
     sidecar.check()
-    assert "split refused: the rate limit is on" in sidecar.statuses()["m"].detail
+    assert "split refused: the rate limit is reached" in sidecar.statuses()["m"].detail
     assert tree(repository) == before
 
 
