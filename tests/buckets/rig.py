@@ -30,8 +30,11 @@ class S3Server:
             for name, actions in _IDENTITIES.items()
         ]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        free = set()
+        while len(free) < 8:  # The kernel may offer a port twice.
+            free.add(free_port())
         ports = {
-            f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+            f"{part}.port{kind}": free.pop() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         }
         flags = {
             **ports,

@@ -1,6 +1,7 @@
 """A simulated clock, for files too, and a simulated `kill -9`."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +17,12 @@ class Killed(BaseException):
     pass
 
 
+def _on_this_thread(simulated, real):
+    """A thread that an earlier test left behind must not move the clock, or poll."""
+    owner = threading.get_ident()
+    return lambda *given: (simulated if threading.get_ident() == owner else real)(*given)
+
+
 class SimulatedHost:
     def __init__(self, monkeypatch, repository):
         self._repository, self._ns, self._dates = repository, _START_NS, {}
@@ -23,9 +30,8 @@ class SimulatedHost:
         self.each_second = lambda: None
         self.steps_left = None
         """How many durable steps the process may still take. None for no end."""
-        monkeypatch.setattr(time, "time", self.now)
-        monkeypatch.setattr(time, "monotonic", self.now)
-        monkeypatch.setattr(time, "sleep", self.sleep)
+        for name, simulated in (("time", self.now), ("monotonic", self.now), ("sleep", self.sleep)):
+            monkeypatch.setattr(time, name, _on_this_thread(simulated, getattr(time, name)))
         monkeypatch.setattr(loads, "LoadedModel", lambda *given, **more: engine(*given, **more, seen_at=self.now()))
         monkeypatch.setattr(files, "Stamp", self._dated)
         monkeypatch.setattr(os, "fsync", lambda _: self.step())
