@@ -12,6 +12,7 @@ from tests.quarantine.rig import FAULTY, HEALTHY, LOAD_ALL, command, on_disk, re
 from tests.support import client_infer, connect, wait_until
 from validator.core.errors import Refused
 from validator.core.results import Verdict
+from validator.core.settings import Settings
 from validator.demo.faults import Fault
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
@@ -174,7 +175,7 @@ def test_a_load_that_could_be_an_update_in_place_is_refused(triton):
         more_instances.instance_group[0].count = 2
         for config in (None, more_instances):
             with pytest.raises(Refused, match="in place"):
-                TritonControl(server).load("m", config)
+                TritonControl(server, Settings()).load("m", config)
 
 
 def test_a_polling_triton_is_recognised_and_a_mended_file_is_no_update_in_place(repository, start_triton, watch):

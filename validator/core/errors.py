@@ -70,6 +70,10 @@ class NotExplicit(TritonError):
     """Triton takes no load or unload calls: its control mode is poll or none."""
 
 
+class UnreadableFolder(TritonError):
+    """Triton could not read a model's folder for a load. Only its log says why."""
+
+
 class Restricted(TritonError):
     """The call lacks the header of a restricted protocol."""
 

@@ -36,7 +36,7 @@ from validator.serve import private_copy
 from validator.serve.control_mode import ControlMode
 from validator.serve.loads import LoadTracker
 from validator.serve.records import EngineRecords
-from validator.state.evidence import record_for, retired, standing
+from validator.state.evidence import retired
 from validator.state.history.recorder import Recorder
 from validator.state.record import Inaction, Quarantine, State
 from validator.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
@@ -113,7 +113,7 @@ class QuarantineController:
         self.engines.add_check(name, () if is_pipeline else fresh)
         if is_pipeline or not (name in self.stored or self.engines.current(name) or item.spoilt):
             return
-        verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
+        verdicts = self.engines.standing(name, fresh)
         is_first_try = item.awaited_until < math.inf and not item.has_been_checked
         may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
         item.checked, item.loads = Checked(verdicts, item.spoilt, not may_try_again), self._loads.serials(name)
@@ -160,7 +160,7 @@ class QuarantineController:
         item, settings = self._item(name), self._settings
         if not (settings.verify_private_copy and item.record) or settings.dry_run:
             return
-        verdicts = [standing(record_for(self.engines.of(name), result), result) for result in fresh]
+        verdicts = self.engines.standing(name, fresh)
         hashes = {result.engine_sha256 for result in verdicts}
         if private_copy.is_promising(item.record, verdicts) and not item.copies_tried >= hashes:
             with self._guarded(name), self._locked(settings.load_timeout) as locked:
@@ -267,7 +267,7 @@ class QuarantineController:
         cap = record.mitigation if record else None
         if cap and engines and cap.allows(engines[0].model.config.max_batch_size):
             return False
-        faults = [engine.result for engine in self.engines.of(name)]
+        faults = self.engines.faults(name)
         return checked.is_final and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
 
     def _as_seen(self, name: str, context: Context) -> Quarantine | None:

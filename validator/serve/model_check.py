@@ -191,7 +191,7 @@ class ModelCheck:
 
     def _options(self, model: ServedModel) -> CheckOptions:
         settings, history = self._settings, self._histories[model.version]
-        known = [each.result for each in self._controller.engines.of(self._name)]
+        known = self._controller.engines.faults(self._name)
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
         options = CheckOptions(also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps and not model.members)
         # Otherwise a verdict can clear a fault, a doubt or a quarantine, whose cause may lie in any case.

@@ -39,7 +39,7 @@ def proves(
         return False
     engines.add_check(name, results)
     record = locked.put(policy.blaming(record, results))
-    faults = [engine.result for engine in engines.of(name)]
+    faults = engines.faults(name)
     sizes = sizes_seen_wrong(faults)
     proven = all(policy.is_proof(record, result, faults) and not untried(result, sizes) for result in results)
     return proven and policy.ran_at_full_size(record, results)

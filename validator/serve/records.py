@@ -39,6 +39,13 @@ class EngineRecords:
     def current(self, name: str) -> list[EngineRecord]:
         return [record for record in self.of(name) if record.current]
 
+    def faults(self, name: str) -> list[ModelResult]:
+        """Of its former engines too."""
+        return [record.result for record in self.of(name)]
+
+    def standing(self, name: str, fresh: Sequence[ModelResult]) -> list[ModelResult]:
+        return [evidence.standing(evidence.record_for(self.of(name), result), result) for result in fresh]
+
     def read(self, state: State) -> None:
         before, self._stored = self._stored, {}
         for record in self._ours(state.engines):

@@ -20,6 +20,7 @@ from validator.core.errors import (
     TritonError,
     TritonTimeout,
     TritonUnreachable,
+    UnreadableFolder,
 )
 from validator.core.settings.connection import ConnectionSettings
 from validator.repository.config import ModelConfig
@@ -30,6 +31,7 @@ from validator.triton.statistics import Statistics, parse_statistics
 # Only the text tells these apart, and tells them from a lost connection, which is UNAVAILABLE too.
 _REFUSALS = {
     "is not allowed if polling": NotExplicit,
+    "failed to poll": UnreadableFolder,
     "not at ready state": NotServed,
     "unknown model": NotServed,
     "requested model": NotServed,
@@ -119,11 +121,11 @@ class TritonServer:
 
     def statistics(self, name: str = "", version: str = "") -> list[Statistics]:
         """Of one version, one model or, with no name, every ready model. Then an idle one keeps its object."""
-        request = service_pb2.ModelStatisticsRequest(name=name, version=version)
         if name:
+            request = service_pb2.ModelStatisticsRequest(name=name, version=version)
             return list(map(parse_statistics, self._call("ModelStatistics", request).model_stats))
         known, parsed = self._parsed, {}
-        for model in self._call_about_all("ModelStatistics", request).model_stats:
+        for model in self._statistics_of_all().model_stats:
             message = model.SerializeToString()
             parsed[message] = known.get(message) or parse_statistics(model)
         self._parsed = parsed
@@ -174,11 +176,12 @@ class TritonServer:
                     raise self._explain("UNKNOWN", reply.error_message, timeout)
                 yield reply.infer_response
 
-    def _call_about_all(self, method: str, request: Any) -> Any:
+    def _statistics_of_all(self) -> Any:
+        request = service_pb2.ModelStatisticsRequest()
         for _ in range(_TRIES - 1):
             with suppress(NotServed):  # A model went away during the call.
-                return self._call(method, request)
-        return self._call(method, request)
+                return self._call("ModelStatistics", request)
+        return self._call("ModelStatistics", request)
 
     def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         timeout = timeout or self._settings.timeout

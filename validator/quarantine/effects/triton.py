@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from functools import cached_property
 
-from validator.core.errors import Refused, Rejected, TritonError, TritonUnreachable
+from validator.core.errors import Refused, Rejected, TritonError, TritonUnreachable, UnreadableFolder
 from validator.core.processes import wait_for
 from validator.core.settings import Settings
 from validator.quarantine.rules.loads import rebuilds_the_model
@@ -19,19 +19,17 @@ from validator.triton.server import TritonServer
 class TritonControl:
     """Made afresh for each change, since Triton may restart in another mode."""
 
-    def __init__(
-        self, server: TritonServer, settings: Settings | None = None, configs: ServedConfigs | None = None
-    ) -> None:
+    def __init__(self, server: TritonServer, settings: Settings, configs: ServedConfigs | None = None) -> None:
         self.server, self._settings, self.configs = server, settings, configs or ServedConfigs(server)
 
     @cached_property
     def explicit(self) -> bool:
         """Only a load call can tell, and a dry run makes none."""
         settings = self._settings
-        return settings.control_mode == "explicit" if settings and settings.dry_run else self.server.is_explicit()
+        return settings.control_mode == "explicit" if settings.dry_run else self.server.is_explicit()
 
-    def config(self, name: str, timeout: float | None = None) -> ModelConfig | None:
-        return served_config(self.server, name, timeout)
+    def config(self, name: str) -> ModelConfig | None:
+        return served_config(self.server, name)
 
     def served(self, name: str) -> Served | None:
         """As `configs` last saw it."""
@@ -57,7 +55,7 @@ class TritonControl:
         except TritonUnreachable:
             raise
         except TritonError as error:
-            hint = " (Triton's log has the cause)" if "failed to poll" in error.detail else ""
+            hint = " (Triton's log has the cause)" if isinstance(error, UnreadableFolder) else ""
             raise Rejected(f"Triton would not load {name}: {error}{hint}") from None
 
     def unload(self, name: str, seconds: float) -> None:
