@@ -14,10 +14,10 @@ from benchmarks.settling import follow
 from benchmarks.table import Row, markdown
 from validator.core.processes import wait_for
 from validator.core.settings import Settings
+from validator.demo.clients import fresh_samples, traffic
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.local_triton import LocalTriton
 from validator.demo.toy_model import toy_onnx
-from validator.demo.traffic import fresh_samples, traffic
 from validator.triton.server import TritonServer
 
 _PATIENCE_SECONDS = 45

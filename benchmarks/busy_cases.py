@@ -5,8 +5,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 
 LIMIT = 8

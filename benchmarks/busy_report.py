@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from benchmarks.busy_cases import ALWAYS_OFF, LIMIT, SOUND, Case
 from benchmarks.settling import Course
 from benchmarks.table import Row
-from validator.demo.traffic import Traffic
+from validator.demo.clients import Traffic
 
 _TARGET_SECONDS = 10
 

@@ -19,11 +19,9 @@ from validator.core.results import ModelResult
 from validator.core.settings import Settings
 from validator.core.tensors import Tensors
 from validator.demo.networks import encoder_block
-from validator.engines.builder import build_plan
-from validator.engines.facts import ShapeRange, as_declared
+from validator.engines.facts import BuildOptions, ShapeRange, as_declared
 from validator.engines.inspection import why_no_tensorrt
-from validator.engines.library import toolchain
-from validator.engines.options import BuildOptions
+from validator.engines.library import build_plan, toolchain
 from validator.runners.onnx import OnnxReference
 from validator.runners.tensorrt import TensorRTRunner
 

@@ -22,11 +22,11 @@ from benchmarks.table import Row, markdown
 from benchmarks.tail import Round, bounds_of_rise, p99, p99_over_interval, pooled, rise
 from validator.core.settings import Settings
 from validator.core.tensors import Array
+from validator.demo.clients import Traffic, fresh_samples, traffic
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.demo.traffic import Traffic, fresh_samples, traffic
 
 Span = tuple[float, float]
 _TARGET = 0.05

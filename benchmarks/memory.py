@@ -8,9 +8,8 @@ from pathlib import Path
 from benchmarks.rig import MB, WIDE_LIMIT, WIDE_ROW, scratch_triton, write_wide_model
 from benchmarks.table import Row
 from validator.core.errors import ExitCode
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 
 # A parent's view, ru_maxrss, would include the reference and this process's own size at the fork.

@@ -13,9 +13,8 @@ import tritonclient.grpc
 
 from validator.core.results import ModelResult, Verdict
 from validator.core.tensors import Array
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, toy_config, write_model
 
 MB = 10**6

@@ -11,10 +11,10 @@ from benchmarks.rig import WIDE_ROW, client_infer, scratch_triton, side_by_side,
 from benchmarks.table import Row
 from validator.core.settings import Settings
 from validator.core.tensors import Array
+from validator.demo.clients import is_spoilt
 from validator.demo.local_triton import LocalTriton
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.demo.traffic import is_spoilt
 from validator.quarantine.manual import by_hand
 from validator.state.record import Mitigation
 

@@ -21,8 +21,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from validator.demo.local_triton import write_backends
-from validator.demo.triton_binary import cache_folder, triton_environment, triton_home
+from validator.demo.local_triton import cache_folder, triton_environment, triton_home, write_backends
 
 PROJECT = Path(__file__).parents[1]
 _PACKAGES = ("docker.io", "containerd", "runc", "libseccomp2", "libdevmapper1.02.1")

@@ -9,9 +9,8 @@ from tests.in_process import TOY
 from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE
 from validator import check_triton
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
 
 CACHED = "dynamic_batching {} response_cache { enable: true }"

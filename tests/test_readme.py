@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import connect, run_cli, wait_until
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 from validator.triton.process import free_port
 

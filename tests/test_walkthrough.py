@@ -22,10 +22,9 @@ from tests.quarantine.rig import write_ensemble
 from tests.repair.simulated import Bug, build
 from tests.repair.test_commands import network
 from tests.support import client_infer, run_cli, wait_until
-from validator.demo.local_triton import write_backends
+from validator.demo.local_triton import triton_environment, triton_home, write_backends
 from validator.demo.standin import StandIn, cpu_session
 from validator.demo.toy_model import write_model
-from validator.demo.triton_binary import triton_environment, triton_home
 from validator.triton.process import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

@@ -9,8 +9,7 @@ from tests.lint.test_releases import plan
 from tests.quarantine.rig import FAULTY, HEALTHY, command
 from tests.support import run_cli
 from validator.core.files import file_sha256
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.engines.inspection import why_no_tensorrt
 

@@ -22,8 +22,7 @@ from tests.support import connect, wait_until
 from validator.core.files import file_sha256
 from validator.core.results import Verdict
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 from validator.repository.files import open_repositories
 from validator.state.store import Store

@@ -4,8 +4,7 @@ import shlex
 import pytest
 
 from tests.support import run_cli
-from validator.demo.local_triton import write_backends
-from validator.demo.triton_binary import triton_environment, triton_home
+from validator.demo.local_triton import triton_environment, triton_home, write_backends
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,7 @@ from tests.docker_rig import private_docker
 from tests.support import run_cli, wait_until
 from validator.canary.container import _Running
 from validator.core.processes import exit_on_signals
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 
 

@@ -5,8 +5,7 @@ import yaml
 
 from tests.lint.cases import onnx_model, write_files
 from tests.triton.test_secured import GROUPS, SECRET, keys, tls_arguments  # noqa: F401 (a fixture)
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 
 

@@ -1,7 +1,6 @@
 from tests.lint.cases import BARE_MEMBER, engine, ensemble, member, python, write_files
 from validator.canary.launch import Launch
-from validator.canary.run import Canary
-from validator.canary.selection import select
+from validator.canary.run import Canary, select
 from validator.core.settings import Settings
 from validator.lint.rules import read_repository
 

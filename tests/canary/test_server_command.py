@@ -13,8 +13,7 @@ import pytest
 from tests.canary.support import listening_hosts, processes_naming, snapshot, write_slow_model
 from tests.lint.cases import ensemble, python, write_files
 from tests.support import run_cli, wait_until
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 
 HEALTHY = StandIn(toy_onnx())

@@ -2,8 +2,7 @@
 
 import pytest
 
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 
 

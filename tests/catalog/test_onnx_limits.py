@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from validator.repository.config import parse_config
-from validator.repository.onnx_limits import why_runtime_refuses
+from validator.repository.onnx_file import why_runtime_refuses
 
 OLD, NEW = "2.51.0", "2.71.0"
 SAME = "(float[b, 3] x) => (float[b, 3] y) { y = Identity(x) }"

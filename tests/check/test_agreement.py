@@ -12,8 +12,7 @@ from tests.check.predicting import ROUNDED, TIES, TRUTH, write_samples
 from tests.check.test_merged import NEVER_ALONE, ONE_WAITING, SATURATED, STEADY, Busy
 from tests.in_process import check_standin
 from validator.core.results_json import result_from_json, result_json
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
 
 LOADS = {"one": ONE_WAITING, "steady": STEADY, "saturated": SATURATED, "never alone": NEVER_ALONE}

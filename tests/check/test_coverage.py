@@ -14,8 +14,7 @@ from tests.test_shape_kinds import PER_TOKEN, encoder
 from validator.check.evaluate import WITHOUT_REFERENCE
 from validator.core.advice import repair_command
 from validator.core.errors import InferenceError
-from validator.demo.faults import Fault, add_rounding
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner, add_rounding
 from validator.demo.toy_model import compile_graph
 from validator.runners.base import Reply
 

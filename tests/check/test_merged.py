@@ -9,8 +9,7 @@ import pytest
 from tests import graphs
 from tests.in_process import TOY, check_standin
 from validator.core.errors import InferenceError, Unsafe
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.runners.base import AsSent, Reply
 
 SURE, LIKELY, POSSIBLY, MERGED = AsSent.SURE, AsSent.LIKELY, AsSent.POSSIBLY, AsSent.MERGED

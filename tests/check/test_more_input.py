@@ -9,8 +9,7 @@ import pytest
 from tests import graphs
 from tests.in_process import TOY, InProcessReference, check_standin
 from tests.test_shape_kinds import PER_TOKEN, POOLED, encoder
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 
 GRAVITY = {"healthy": 0, "inconclusive": 0, "suspect": 1, "batch_divergent": 2, "wrong": 3}
 ADDITIONS = ("reference", "samples", "shapes")

@@ -8,8 +8,7 @@ from tests.check.test_agreement import LOADS
 from tests.check.test_merged import Busy
 from tests.in_process import check_standin
 from validator.core.errors import InferenceError
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 
 SEEDS = range(6)
 

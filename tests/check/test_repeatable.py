@@ -8,8 +8,7 @@ from tests.in_process import TOY, InProcessReference, check_standin, served_sign
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
 from validator.core.settings import Settings
-from validator.demo.faults import add_rounding
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import StandIn, StandInRunner, add_rounding
 from validator.runners.base import AsSent, Reply
 
 FIRST_REPEAT = 9

@@ -20,8 +20,7 @@ from tests.test_shape_kinds import (
 )
 from validator.core.settings import ModelSettings
 from validator.core.tensors import Sample, TensorSpec
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
 from validator.inputs.padding import with_padding, without_padding
 from validator.inputs.shapes import further_ranges

@@ -12,8 +12,7 @@ from tests.support import connect
 from validator.check.options import CheckOptions
 from validator.check.server import check_model
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
 from validator.runners.base import AsSent, Reply
 from validator.triton.served import discover

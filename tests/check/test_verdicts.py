@@ -6,8 +6,7 @@ import pytest
 from tests import graphs
 from tests.in_process import TOY, check_standin
 from validator.core.errors import InferenceError
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph, toy_onnx
 from validator.inputs.batches import row_budget
 

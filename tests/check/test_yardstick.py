@@ -11,12 +11,11 @@ from tests.in_process import TOY, served_signature
 from validator.check.engine import check_engine
 from validator.core.settings import Settings
 from validator.core.tensors import BFLOAT16
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner, cpu_session
+from validator.demo.standin import Fault, StandIn, StandInRunner, cpu_session
 from validator.demo.toy_model import compile_graph
 from validator.runners.base import Reply
 from validator.runners.cached import AnswerCache, CachedReference
-from validator.runners.onnx_rounding import rounding_to_bf16
+from validator.runners.onnx_worker import rounding_to_bf16
 
 SENSITIVE = compile_graph(
     """g (float[n, 64] x) => (float[n, 256] y) { h = MatMul(x, w)

@@ -16,9 +16,8 @@ from tests.served_graphs import accelerated, write_served, write_shadow
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
 from validator import ValidatorError, Verdict, check_triton
 from validator.core.files import file_sha256
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx
 from validator.triton.process import free_port
 

@@ -14,8 +14,7 @@ import yaml
 from tests.deploy.stand_in_images import import_prometheus, import_python
 from tests.deploy.tools import PROJECT, compose, compose_environment, output_of
 from tests.docker_rig import DockerRig, private_docker
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
 
 OWNER = 4321

@@ -17,10 +17,9 @@ from tests.deploy.live import alert_saying, impatient_prometheus
 from tests.deploy.stack import ADDRESSES, OWNER, checked_out
 from tests.deploy.tools import DOCKER, alert_rules, as_started, kustomized, read_yaml, run
 from tests.quarantine.rig import write_ensemble
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.local_triton import cache_folder
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_onnx, write_model
-from validator.demo.triton_binary import cache_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

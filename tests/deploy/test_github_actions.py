@@ -12,7 +12,7 @@ import pytest
 from tests.deploy.tools import DOCKER, PROJECT, conda_program, output_of, read_yaml, run
 from tests.service.rig import put_model
 from tests.test_walkthrough import local_server
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 FILE = DOCKER / "github-actions.example.yaml"
 WORKFLOW = read_yaml(FILE)

@@ -8,7 +8,7 @@ import pytest
 from tests.deploy.tools import DOCKER, PROJECT, read_yaml
 from tests.service.rig import Sidecar, put_model
 from validator.core.settings import load_settings
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 KUBERNETES = DOCKER / "kubernetes"
 WRONG_AT_EVERY_SIZE = Fault("scale", 0.25, from_size=1)

@@ -22,9 +22,8 @@ from tests.deploy.live import PATIENCE, answers, call, serving
 from tests.deploy.tools import DOCKER, alert_rules, output_of, prometheus_program, read_yaml
 from tests.quarantine.rig import write_ensemble
 from tests.support import NO_AUTO_COMPLETE, client_infer, wait_until
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.triton.process import free_port
 

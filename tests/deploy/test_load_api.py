@@ -18,8 +18,8 @@ from tests.deploy.live import answers, call, serving
 from tests.deploy.tools import DOCKER, PROJECT, as_started, compose, compose_environment, kustomized, output_of
 from tests.service.rig import put_model
 from tests.support import client_infer, run_cli, wait_until
-from validator.demo.faults import Fault
 from validator.demo.local_triton import TritonDidNotStart
+from validator.demo.standin import Fault
 from validator.triton.process import free_port
 
 KEY = secrets.token_hex(32)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from validator.demo.triton_binary import cache_folder
+from validator.demo.local_triton import cache_folder
 
 PROJECT = Path(__file__).parents[2]
 DOCKER = PROJECT / "docker"

@@ -3,8 +3,7 @@ import shlex
 
 import pytest
 
-from validator.engines.facts import ShapeRange, Toolchain
-from validator.engines.options import BuildOptions, flags_for
+from validator.engines.facts import BuildOptions, ShapeRange, Toolchain, flags_for
 from validator.engines.recipe import build_command, read_recipe, write_recipe
 
 

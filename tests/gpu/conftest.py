@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from validator.demo.triton_binary import cache_folder
+from validator.demo.local_triton import cache_folder
 from validator.engines.inspection import why_no_tensorrt
 from validator.engines.library import toolchain
 

@@ -8,9 +8,9 @@ import pytest
 from benchmarks.settling import follow
 from tests.gpu.test_serve import LIMIT, deploy, samples_of, warm
 from tests.support import connect, wait_until
+from validator.demo.clients import fixed_samples, traffic
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.local_sidecar import LocalSidecar
-from validator.demo.traffic import fixed_samples, traffic
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler"), pytest.mark.timeout(600)]
 NAME = "segformer.fp32"

@@ -11,15 +11,13 @@ from tests.support import run_cli
 from validator.check.arithmetic.distance import row_error
 from validator.core.errors import InferenceError
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS, build_examples, example_configs, example_options, main
-from validator.demo.local_triton import write_backends
+from validator.demo.local_triton import triton_environment, triton_home, write_backends
 from validator.demo.networks import NETWORKS
 from validator.demo.standin import cpu_session
 from validator.demo.toy_model import compile_graph
-from validator.demo.triton_binary import triton_environment, triton_home
-from validator.engines.builder import build_plan
-from validator.engines.facts import BuildFailed, PlanUnreadable, ShapeRange
+from validator.engines.facts import BuildFailed, BuildOptions, PlanUnreadable, ShapeRange
 from validator.engines.inspection import describe_plan
-from validator.engines.options import BuildOptions
+from validator.engines.library import build_plan
 from validator.runners.tensorrt import TensorRTRunner
 
 pytestmark = pytest.mark.gpu

@@ -1,12 +1,11 @@
 import pytest
 
 from validator.demo.toy_model import toy_onnx
-from validator.engines.builder import build_plan
-from validator.engines.facts import ShapeRange
+from validator.engines.facts import BuildOptions, ShapeRange
 from validator.engines.inspection import built_with
 from validator.engines.isolation import call_isolated
-from validator.engines.options import BuildOptions
-from validator.repair.versions import version_warning
+from validator.engines.library import build_plan
+from validator.repair.compiler import version_warning
 
 pytestmark = pytest.mark.gpu
 

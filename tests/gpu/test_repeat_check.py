@@ -10,10 +10,9 @@ import pytest
 
 from tests.service.rig import Sidecar
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
-from validator.engines.builder import build_plan
-from validator.engines.facts import ShapeRange
+from validator.engines.facts import BuildOptions, ShapeRange
 from validator.engines.isolation import call_isolated
-from validator.engines.options import BuildOptions
+from validator.engines.library import build_plan
 
 pytestmark = pytest.mark.gpu
 LIMIT, REPEATS = 8, 3

@@ -15,11 +15,11 @@ import tritonclient.grpc
 
 from benchmarks.settling import is_settled, served_limit
 from tests.support import client_infer, connect, wait_until
+from validator.demo.clients import fresh_samples, is_spoilt
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS, example_options
 from validator.demo.toy_model import toy_config
-from validator.demo.traffic import fresh_samples, is_spoilt
-from validator.engines.builder import build_plan
 from validator.engines.isolation import call_isolated
+from validator.engines.library import build_plan
 from validator.triton.process import free_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler")]

@@ -8,8 +8,8 @@ from benchmarks.split import ceiling, compare
 from benchmarks.table import markdown
 from tests.gpu.test_serve import deploy, samples_of, warm
 from tests.support import client_infer
+from validator.demo.clients import is_spoilt
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
-from validator.demo.traffic import is_spoilt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler"), pytest.mark.timeout(900)]
 NAME = "segformer.fp32"

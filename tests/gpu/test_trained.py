@@ -20,12 +20,10 @@ import pytest
 from tests.deploy.tools import debian_package, output_of
 from tests.support import NO_AUTO_COMPLETE, run_cli
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
-from validator.demo.local_triton import LocalTriton
-from validator.demo.triton_binary import cache_folder
-from validator.engines.builder import build_plan
-from validator.engines.facts import ShapeRange
+from validator.demo.local_triton import LocalTriton, cache_folder
+from validator.engines.facts import BuildOptions, ShapeRange
 from validator.engines.isolation import call_isolated
-from validator.engines.options import BuildOptions
+from validator.engines.library import build_plan
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 LIMIT = 8

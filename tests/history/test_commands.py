@@ -14,7 +14,7 @@ from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
 from validator.core.results import Report, Verdict
 from validator.core.results_json import report_json
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.quarantine.effects.triton import TritonControl
 
 

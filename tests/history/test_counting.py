@@ -9,10 +9,8 @@ from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
 from validator.state.history.episode import Episode, bounded
 from validator.state.history.files import HistoryFiles, histories
-from validator.state.history.impact import cap_impact
-from validator.state.history.usage import Load, Usage
-from validator.triton.sent import Sent
-from validator.triton.statistics import Statistics
+from validator.state.history.usage import Load, Usage, cap_impact
+from validator.triton.statistics import Sent, Statistics
 
 LOAD = Load(limit=8, is_tensorrt=True, merges=True, seen_at=1.0)
 FAULTY = ModelResult("m", "1", Verdict.BATCH_DIVERGENT, "off", safe_batch_size=1)

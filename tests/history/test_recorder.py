@@ -18,7 +18,7 @@ from validator.state.history import files as archive
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
 from validator.state.store import Store
-from validator.triton.sent import SentLog
+from validator.triton.statistics import SentLog
 
 
 class Counters:

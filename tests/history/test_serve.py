@@ -12,9 +12,9 @@ from tests.in_process import TOY
 from tests.quarantine.rig import LOAD_ALL, command, write_ensemble
 from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import connect
-from validator.demo.faults import Fault
+from validator.demo.clients import fresh_samples, traffic
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
-from validator.demo.traffic import fresh_samples, traffic
 
 SLOW_TO_CAP = """
 import json, pathlib, time

@@ -13,8 +13,7 @@ import pytest
 from tests.hub.trained import in_fp16, in_int8, minilm, resnet18
 from tests.served_graphs import write_served
 from tests.support import run_cli
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from validator.check.arithmetic.terms import choose_terms
+from validator.check.arithmetic.agreement import choose_terms
 from validator.core.settings import ModelSettings
 
 SAMPLES = 6

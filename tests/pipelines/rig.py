@@ -17,9 +17,9 @@ import pytest
 import tritonclient.grpc
 from PIL import Image
 
+from validator.demo.local_triton import cache_folder
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, write_model
-from validator.demo.triton_binary import cache_folder
 
 BATCHER = "dynamic_batching {}"
 CACHED = "response_cache { enable: true }"

@@ -15,7 +15,7 @@ from tests.pipelines.rig import (
 from tests.quarantine.rig import CACHE, LOAD_ALL
 from tests.support import connect
 from validator import check_triton
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 slow = pytest.mark.slow
 TRUSTED = {"reference": {"model": "trusted"}}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from validator.check.pipelines import with_blame
+from validator.check.related import with_blame
 from validator.core.results import ModelResult, ReferenceInfo, Verdict
 from validator.core.results_json import result_from_json, result_json
 

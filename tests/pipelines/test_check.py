@@ -12,7 +12,7 @@ from tests.service.rig import put_model
 from tests.support import NO_AUTO_COMPLETE, WatchedTriton, connect, run_cli
 from validator import check_triton
 from validator.core.errors import TritonError
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 X, LABEL = {"x": "FP32 [64]"}, {"label": "STRING [1]"}
 FILES = {"jpeg": {"file": "STRING [1]"}, "raw": {"file": "UINT8 [-1]"}}

@@ -9,7 +9,7 @@ from tests.pipelines.rig import text_traffic, write_encoder, write_pipeline, wri
 from tests.quarantine.rig import LOAD_ALL, command, served, tree
 from tests.service.rig import EAGER
 from tests.support import connect
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.serve.schedule import CheckQueue
 
 UNMASKED = "does not mask its padding"

@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc
 
-from validator.demo.faults import Fault
 from validator.demo.local_sidecar import LocalSidecar
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, toy_config, write_model
 
 GRAPH = compile_graph(

@@ -13,7 +13,7 @@ from tests.promises.life import Life
 from tests.promises.tap import Tap
 from tests.quarantine.rig import tree
 from tests.service.rig import put_model, replace_plan
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 ENSEMBLE = """platform: "ensemble"
 max_batch_size: 8

@@ -14,8 +14,7 @@ from validator.cli.main import cli
 from validator.core.errors import ValidatorError
 from validator.core.files import file_sha256
 from validator.core.results import ModelResult, Verdict
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.repository.config import read_config
 from validator.serve.controller import QuarantineController

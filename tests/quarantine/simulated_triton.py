@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 
 from validator.core.errors import NoListener, NotExplicit, NotServed, TritonError
 from validator.repository.config import parse_config
-from validator.repository.config.ensembles import members_of
 from validator.repository.config.splitting import copied_versions, engine_behind
-from validator.repository.config.traits import is_ensemble, model_file_name, uses_tensorrt
+from validator.repository.config.traits import is_ensemble, members_of, model_file_name, uses_tensorrt
 from validator.repository.files import chosen_by_policy
-from validator.triton.sent import SentLog
 from validator.triton.server import IndexEntry, Look
-from validator.triton.statistics import Statistics
+from validator.triton.statistics import SentLog, Statistics
 
 
 @dataclass

@@ -24,8 +24,7 @@ from tests.quarantine.rig import (
 from tests.support import wait_until
 from validator.core.errors import TritonError, UsageError
 from validator.core.results import GapKind, Verdict
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.repository.config import parse_config
 from validator.serve.sidecar import startup_problems

@@ -17,8 +17,7 @@ from validator.core.results import GapKind, Verdict
 from validator.core.results_json import result_from_json, result_json
 from validator.core.stored import to_plain
 from validator.demo.toy_model import write_model
-from validator.quarantine.rules.policy import is_proof
-from validator.quarantine.rules.release import require_proof
+from validator.quarantine.rules.policy import is_proof, require_proof
 from validator.state import codec
 from validator.state.status import status_of
 

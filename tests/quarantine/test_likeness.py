@@ -4,7 +4,7 @@ import pytest
 
 from tests.service.rig import put_model, replace_plan
 from tests.support import connect
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.quarantine.effects.copies import answers_alike
 
 

@@ -13,8 +13,7 @@ from tests.support import client_infer, connect, wait_until
 from validator.core.errors import Refused
 from validator.core.results import Verdict
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.quarantine.effects.triton import TritonControl
 from validator.repository.config import parse_config

@@ -11,8 +11,8 @@ from validator.core.results import GapKind, ReferenceInfo, Verdict
 from validator.core.settings import ModelSettings
 from validator.demo.standin import StandIn
 from validator.quarantine.rules import policy
+from validator.quarantine.rules.policy import require_proof
 from validator.quarantine.rules.published import published
-from validator.quarantine.rules.release import require_proof
 from validator.state.record import Applied, Desired, Key, Mitigation, Quarantine, Status
 
 CAP, KEY = Mitigation("cap", 1), Key("m", "/models", "")

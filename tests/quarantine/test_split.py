@@ -24,13 +24,12 @@ from tests.quarantine.rig import (
 from tests.support import NO_AUTO_COMPLETE, client_infer, connect, wait_until
 from validator import check_triton
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, cpu_session
+from validator.demo.standin import Fault, StandIn, cpu_session
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.repair.served import find_served
+from validator.repair.problem import find_served
 from validator.repository.config import read_config
 from validator.repository.config.splitting import engine_behind
-from validator.repository.references import onnx_file
+from validator.repository.files import onnx_file
 from validator.serve.model_check import Reloaded
 
 slow = pytest.mark.slow

@@ -9,10 +9,9 @@ from validator.core.settings import Settings
 from validator.demo.networks import NETWORKS
 from validator.demo.standin import StandIn, cpu_session
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
-from validator.repair.change import Change
 from validator.repair.files import read_graph, read_whole
 from validator.repair.inner_tensors import find_inner_tensors
-from validator.repair.patch import patch
+from validator.repair.patch import Change, patch
 from validator.repair.problem import Request, pose
 
 SEQUENCES = """g (float[batch, length, 8] x) => (float[batch, length, 8] y) {

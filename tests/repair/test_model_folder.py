@@ -7,8 +7,7 @@ from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.engines.facts import as_declared
 from validator.repair.model_folder import write_models
-from validator.repair.problem import Request, pose
-from validator.repair.served import find_served
+from validator.repair.problem import Request, find_served, pose
 from validator.repository.config import read_config
 
 GRAPH = "g (float[batch] x) => (float[batch] y{}) {{ h = Neg(x)\n y = Abs(h) }}"

@@ -4,12 +4,11 @@ import math
 
 import pytest
 
-from validator.engines.facts import ShapeRange
-from validator.engines.options import BuildOptions
-from validator.repair.change import Change
+from validator.engines.facts import BuildOptions, ShapeRange
 from validator.repair.clock import Clock
 from validator.repair.inner_tensors import InnerTensor
 from validator.repair.locate import first_failing
+from validator.repair.patch import Change
 from validator.repair.search import NARROWING_BUILDS, Search, acceptable_error, alternatives
 
 KINDS = ("Norm", "MatMul", "Add", "Reshape", "Softmax")

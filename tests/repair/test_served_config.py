@@ -16,10 +16,9 @@ from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.engines.facts import Toolchain, as_declared
+from validator.repair.compiler import version_warning
 from validator.repair.model_folder import write_models
-from validator.repair.problem import Request, pose
-from validator.repair.served import find_served
-from validator.repair.versions import version_warning
+from validator.repair.problem import Request, find_served, pose
 from validator.repository.config import parse_config, read_config
 
 LINES = "g (float[n, w] x) => (float[n, w] y) { y = Neg(x) }"

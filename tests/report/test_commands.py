@@ -10,7 +10,7 @@ from rich.console import Console
 
 from tests.report.checked import checked, report_of
 from validator.core.results import Report
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.report.evidence import write_evidence
 from validator.report.html import html_page
 from validator.report.junit import junit_xml

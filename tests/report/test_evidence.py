@@ -16,8 +16,7 @@ from tests.in_process import TOY
 from tests.report.checked import AWKWARD, checked, report_of, with_tensor_name
 from validator.core.errors import UsageError
 from validator.core.tensors import BFLOAT16, DTYPES
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.report.evidence import write_evidence
 
 

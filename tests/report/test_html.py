@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.report.checked import AWKWARD, checked, report_of, with_tensor_name
 from validator.core.results import Evidence, Measurement, ModelResult, Report, Verdict
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.report.html import html_page
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.report.checked import AWKWARD, checked, report_of, with_tensor_name
 from validator.core.results import Measurement, ModelResult, Report, Verdict
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.report.junit import junit_xml
 
 

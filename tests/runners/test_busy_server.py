@@ -12,10 +12,9 @@ from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE, WatchedTriton, connect, run_cli
 from validator import check_triton
 from validator.core.results_json import result_from_json
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.clients import fresh_samples, traffic
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
-from validator.demo.traffic import fresh_samples, traffic
 
 FAULTS = {
     "right": (),

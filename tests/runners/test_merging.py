@@ -8,9 +8,8 @@ from tests.runners.test_busy_server import IDS
 from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE, connect
 from validator import check_triton
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 
 LEAK = (Fault("leak", only_merged=True),)
 LEAKY, SOUND = StandIn(TOY, LEAK, noise=1e-3, seconds=0.002), StandIn(TOY, noise=0.01, batch_noise=0.01, seconds=0.002)

@@ -11,10 +11,9 @@ from tests.served_graphs import write_served
 from tests.support import NO_AUTO_COMPLETE, connect
 from validator import check_triton
 from validator.core.errors import Unsafe
-from validator.demo.faults import Fault
+from validator.demo.clients import fresh_samples, traffic
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn, StandInRunner
-from validator.demo.traffic import fresh_samples, traffic
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.runners.base import AsSent, OverlappingRunner
 
 RACY = StandIn(TOY, (Fault("zeros", from_size=1, only_overlapping=True),), seconds=0.1)

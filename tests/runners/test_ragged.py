@@ -9,9 +9,8 @@ from tests.support import NO_AUTO_COMPLETE, connect
 from validator import check_triton
 from validator.core.errors import InferenceError
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, write_model
 from validator.repository.config.traits import signature_of
 from validator.runners.base import AsSent

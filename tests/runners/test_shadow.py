@@ -11,12 +11,11 @@ from tests.runners.test_busy_server import CACHED, IDS, SATURATED, STEADY
 from tests.served_graphs import write_served, write_shadow
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
 from validator.core.errors import InferenceError
-from validator.demo.faults import Fault
+from validator.demo.clients import fresh_samples, is_spoilt, traffic
 from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
-from validator.demo.traffic import fresh_samples, is_spoilt, traffic
+from validator.demo.standin import Fault, StandIn
 from validator.runners.base import AsSent, Reply
-from validator.runners.shadow import ShadowReference
+from validator.runners.references import ShadowReference
 from validator.triton.served import served_model
 
 OLD = StandIn(TOY, (Fault(same_at_every_size=True),), seconds=0.004)

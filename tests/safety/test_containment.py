@@ -10,7 +10,7 @@ from tests.quarantine.rig import command
 from tests.safety.rig import LOAD_ALL, limit
 from tests.served_graphs import config_for
 from tests.service.rig import EAGER, put_model
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 
 TWO_FAULTS = (Fault("scale", 0.25, from_size=1), Fault(from_size=3))
 RACE = Fault("zeros", from_size=1, only_overlapping=True)

@@ -15,8 +15,7 @@ from tests.quarantine.rig import CACHE, command, tree, write_ensemble
 from tests.safety.rig import LOAD_ALL, answers_rightly, client, limit, load, served_config
 from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import run_cli
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx
 
 slow = pytest.mark.slow

@@ -27,7 +27,7 @@ from tests.safety.rig import (
 )
 from tests.service.rig import put_model, replace_plan
 from tests.support import wait_until
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_onnx
 
 slow = pytest.mark.slow

@@ -11,8 +11,7 @@ from tests.quarantine.rig import write_ensemble
 from tests.safety.rig import LOAD_ALL, answers_rightly, limit, load, staying_ready
 from tests.service.rig import put_model, replace_plan
 from tests.support import run_cli
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 
 slow = pytest.mark.slow

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tests.in_process import TOY, check_standin
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
 
 LOOKUP = compile_graph("g (int64[batch, 1] x) => (float[batch, 1] y) { y = Cast<to = 1>(x) }")

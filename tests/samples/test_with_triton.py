@@ -10,8 +10,7 @@ from PIL import Image
 from tests.in_process import TOY
 from tests.served_graphs import write_served
 from tests.support import run_cli
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.demo.toy_model import compile_graph
 
 PICTURES = compile_graph("g (float[n, 3, h, w] x) => (float[n, 3, h, w] y) { y = Tanh(x) }")

@@ -11,9 +11,9 @@ from tests.service.rig import EAGER, put_model
 from tests.support import connect, wait_until
 from validator.core.results import Verdict
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
+from validator.demo.clients import fresh_samples, traffic
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
-from validator.demo.traffic import fresh_samples, traffic
 
 
 def stepped(triton, folder):

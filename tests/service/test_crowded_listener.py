@@ -14,7 +14,7 @@ import tritonclient.grpc
 
 from tests.service.rig import put_model, signal_triton
 from tests.support import wait_until
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.triton.process import free_port
 
 CROWD = 1050

@@ -8,7 +8,7 @@ import pytest
 from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
 from validator.repository.config import parse_config
-from validator.serve.http.faults import FaultLabeller
+from validator.serve.http.metrics import FaultLabeller
 from validator.serve.loads import LoadedModel
 from validator.serve.snapshot import ModelView, Snapshot
 from validator.triton.served import ServedModel

@@ -4,7 +4,7 @@ import pytest
 
 from tests.service.rig import put_model
 from tests.support import connect
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config, toy_onnx
 
 pytestmark = pytest.mark.slow

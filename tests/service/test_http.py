@@ -14,8 +14,8 @@ from tests.quarantine.rig import write_ensemble
 from tests.service.rig import Sidecar, put_model
 from tests.support import NO_AUTO_COMPLETE, connect, run_cli
 from validator.core.text import percent
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
 from validator.serve.http.listener import MAX_BODY_BYTES
 

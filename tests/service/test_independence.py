@@ -14,7 +14,7 @@ from tests.service.test_worker import running, verdicts
 from tests.support import connect, wait_until
 from validator.core.errors import Refused
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
 from validator.quarantine import repositories
 from validator.repository.config import ConfigError, parse_config

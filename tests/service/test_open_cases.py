@@ -9,8 +9,7 @@ from tests.served_graphs import write_served
 from tests.support import wait_until
 from validator.core.results import GapKind
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
 from validator.serve import model_check
 from validator.serve.history import History

@@ -11,8 +11,7 @@ from tests.quarantine.rig import LOAD_ALL, command, on_disk, served, tree, write
 from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import connect, run_cli
 from validator import check_triton
-from validator.demo.faults import Fault
-from validator.demo.standin import StandIn
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 
 

@@ -14,9 +14,8 @@ import tritonclient.grpc
 
 from tests.service.rig import EAGER, put_model, replace_plan, signal_triton
 from tests.support import client_infer, connect, run_cli
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton, free_port
-from validator.demo.standin import StandIn, StandInRunner
+from validator.demo.standin import Fault, StandIn, StandInRunner
 from validator.demo.toy_model import toy_config, toy_onnx
 
 DRY = {**EAGER, "dry_run": True}

@@ -14,7 +14,7 @@ import pytest
 
 from tests.service.rig import EAGER, put_model, signal_triton
 from tests.support import connect
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
 
 NOISE = {"noise": 2e-3, "batch_noise": 1e-3}

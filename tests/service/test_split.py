@@ -5,7 +5,7 @@ import pytest
 from tests.quarantine.rig import LOAD_ALL, command, is_right, losing_no_request, write_ensemble
 from tests.service.rig import put_model
 from tests.support import NO_AUTO_COMPLETE
-from validator.demo.faults import Fault
+from validator.demo.standin import Fault
 from validator.demo.toy_model import toy_config
 
 

@@ -10,8 +10,8 @@ import pytest
 from tests.service.rig import EAGER, put_model, replace_plan
 from tests.support import NO_AUTO_COMPLETE, connect, wait_until
 from validator.core.settings import Settings
-from validator.demo.faults import Fault
 from validator.demo.local_triton import LocalTriton
+from validator.demo.standin import Fault
 from validator.serve import model_check
 from validator.serve.controller import QuarantineController
 from validator.serve.http.gate import Gate, Question

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from validator.core.settings import ModelSettings, Settings, load_settings
-from validator.core.settings.model import InputSettings, OutputSettings
+from validator.core.settings.schema import InputSettings, OutputSettings
 
 PAGE = (Path(__file__).parents[2] / "docs/settings.md").read_text()
 TOP_LEVEL, EACH_MODEL = PAGE.split("\n## Each model")

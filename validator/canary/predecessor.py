@@ -16,7 +16,7 @@ from validator.core.settings import Settings
 from validator.core.text import percent
 from validator.repository.config import ModelConfig
 from validator.repository.folder import ModelFolder
-from validator.runners.shadow import ShadowReference
+from validator.runners.references import ShadowReference
 from validator.triton.served import served_model
 from validator.triton.server import TritonServer
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from validator.canary.launch import Launch, Throwaway, gpu_variables
 from validator.core.errors import UsageError
 from validator.core.processes import signals_held
-from validator.lint.labels import is_inside, label_path
+from validator.lint.tensors import is_inside, label_path
 from validator.repository.config import ConfigError, read_config
 from validator.triton.process import LOOPBACK, TritonProcess, free_port
 

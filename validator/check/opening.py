@@ -21,8 +21,7 @@ from validator.inputs.constraints import learn, within
 from validator.inputs.layout import Layout
 from validator.inputs.padding import is_padded, with_padding
 from validator.inputs.shapes import ShapeChoice
-from validator.inputs.source import supply
-from validator.inputs.values import SMALL_INTEGERS
+from validator.inputs.source import SMALL_INTEGERS, supply
 
 Shapes = Mapping[str, Shape]
 _ALL_NAN = "The reference gives NaN for these inputs too, so nothing was compared"

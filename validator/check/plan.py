@@ -15,8 +15,7 @@ from validator.inputs.constraints import is_outside_profiles
 from validator.inputs.padding import are_padded_alike
 from validator.inputs.samples.reading import read_samples
 from validator.inputs.shapes import ShapeChoice, further_ranges
-from validator.inputs.source import in_probing_order
-from validator.inputs.values import can_vary, has_vocabulary
+from validator.inputs.source import can_vary, has_vocabulary, in_probing_order
 from validator.triton.wire import digest
 
 _MOST_REAL_SAMPLES = 64

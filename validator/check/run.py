@@ -11,8 +11,7 @@ from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.limits import Limits
 from validator.check.arithmetic.outputs import scales_of
 from validator.check.checks import agreement
-from validator.check.evidence import Exhibits, evidence_alone
-from validator.check.measure import Measure
+from validator.check.measure import Exhibits, Measure, evidence_alone
 from validator.check.pool import Pool
 from validator.check.prober import OnlyCached, Response, one_ran_as_sent
 from validator.check.table import (

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from validator.check.engine import ALL_SIZES, check_engine
 from validator.check.options import USUAL, CheckOptions, ProbeEvent, ignore, new_seed
-from validator.check.other_versions import settled_by_other_versions
-from validator.check.pipelines import with_blame, with_coverage
+from validator.check.related import settled_by_other_versions, with_blame, with_coverage
 from validator.core.advice import repair_command, software_versions
 from validator.core.errors import InferenceError, TritonError, TritonUnreachable, ValidatorError
 from validator.core.memory import request_byte_limit
@@ -35,8 +34,7 @@ from validator.runners.base import Reference
 from validator.runners.cached import AnswerCache
 from validator.runners.clients import ClientMemory
 from validator.runners.pipeline import PipelineRunner
-from validator.runners.references import open_reference
-from validator.runners.shadow import beside_pipeline
+from validator.runners.references import beside_pipeline, open_reference
 from validator.runners.stage import as_inference_errors
 from validator.runners.triton import TritonRunner
 from validator.state.history.recorder import Archive, Recorder

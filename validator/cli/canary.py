@@ -49,7 +49,7 @@ _server = options.together(
 @options.timeout
 @options.config
 @options.report_files
-def command(directory: Path, linted: bool, triton_release: str | None, **flags: Any) -> ExitCode:
+def canary_command(directory: Path, linted: bool, triton_release: str | None, **flags: Any) -> ExitCode:
     """Check a candidate repository on a throwaway Triton, before it is rolled out.
 
     Never writes into DIR. Exits 1 for a faulty model or a lint error, and 3 if a model does not load or cannot be

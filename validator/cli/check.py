@@ -14,7 +14,7 @@ from validator.core.errors import ExitCode
 @options.state_dir
 @options.probing
 @options.report_files
-def command(
+def check_command(
     json_file: Path | None, junit: Path | None, html: Path | None, evidence: Path | None, **flags: Any
 ) -> ExitCode:
     """Probe every TensorRT model that Triton serves, once.

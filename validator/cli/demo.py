@@ -11,7 +11,7 @@ from validator.core.processes import on_signals
 
 @click.command("demo", short_help="Watch a wrong engine get found and capped on a local Triton.")
 @click.option("--simulate", is_flag=True, help="Use simulated faults even if there is a GPU with TensorRT.")
-def command(simulate: bool) -> ExitCode:
+def demo_command(simulate: bool) -> ExitCode:
     """Serve three models on a real Triton, start the sidecar beside it, and show what clients get, and the incident.
 
     With a GPU and TensorRT the engines are real; otherwise the faults are simulated on the CPU. The first run

@@ -37,7 +37,7 @@ model_config_name = click.option(
 )
 @options.config
 @options.json_file
-def command(
+def lint_command(
     directory: Path,
     triton_release: str | None,
     default_max_batch_size: int | None,

@@ -10,19 +10,20 @@ from validator.cli import streams
 from validator.core.errors import ExitCode, ValidatorError
 from validator.core.text import printable
 
-_COMMANDS = (
-    "check",
-    "serve",
-    "status",
-    "incident",
-    "quarantine",
-    "release",
-    "lint",
-    "canary",
-    "locate",
-    "repair",
-    "demo",
-)
+_COMMANDS = {
+    "check": "check",
+    "serve": "serve",
+    "status": "status",
+    "incident": "status",
+    "quarantine": "quarantine",
+    "release": "quarantine",
+    "lint": "lint",
+    "canary": "canary",
+    "locate": "repair",
+    "repair": "repair",
+    "demo": "demo",
+}
+"""Each command's module, which is imported only when the command is used."""
 _INTERRUPTED = 130
 
 
@@ -33,7 +34,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"validator.cli.{cmd_name}").command
+        module = importlib.import_module(f"validator.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
 

@@ -31,7 +31,7 @@ class _OneLine(logging.Formatter):
     help="The share of Triton's time that repeat checks may take; stretches the interval.  [default: 0.01]",
 )
 @click.option("--evidence", type=options.PATH, metavar="DIR", help="Keep what a TensorRT bug report needs.")
-def command(**flags: Any) -> ExitCode:
+def serve_command(**flags: Any) -> ExitCode:
     """Check each TensorRT model at start, after each reload and on a timer, and quarantine the faulty ones.
 
     Waits for Triton and outlives its restarts. Answers /metrics, /healthz, /readyz, /verdicts and /gate.

@@ -14,12 +14,11 @@ import onnx
 from validator.core.errors import ExitCode, UsageError, ValidatorError
 from validator.core.files import replace_file
 from validator.demo.networks import NETWORKS, drill
-from validator.engines.builder import build_plan
-from validator.engines.facts import BuildFailed, NoTensorRT, PlanUnreadable, ShapeRange
+from validator.engines.facts import BuildFailed, BuildOptions, NoTensorRT, PlanUnreadable, ShapeRange
 from validator.engines.inspection import describe_plan, why_no_tensorrt
 from validator.engines.isolation import ChildFailed, call_isolated
-from validator.engines.options import BuildOptions
-from validator.engines.trtexec import build_arguments, find_trtexec, run_trtexec
+from validator.engines.library import build_plan
+from validator.engines.recipe import build_arguments, find_trtexec, run_trtexec
 
 MAX_BATCH_SIZE = 8
 LOCAL_TRITON_ARGUMENTS = ("--backend-config=python,shm-default-byte-size=268435456",)

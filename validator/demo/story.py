@@ -12,12 +12,10 @@ from validator.core.incident import Incident
 from validator.core.results import Verdict
 from validator.core.settings import Settings
 from validator.demo.clients import CLIENTS, ROWS_A_ROUND, Clients
-from validator.demo.faults import Fault
 from validator.demo.local_sidecar import LocalSidecar
-from validator.demo.local_triton import LocalTriton
-from validator.demo.standin import StandIn
+from validator.demo.local_triton import LocalTriton, triton_home
+from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
-from validator.demo.triton_binary import triton_home
 from validator.incident.story import find_incident
 from validator.report.incident import incident_text
 from validator.serve.http.metrics import PREFIX

@@ -33,7 +33,7 @@ def describe_plan(path: Path) -> PlanFacts:
     """Raises `PlanUnreadable`. A damaged plan can crash TensorRT, so a child process reads it."""
     from validator.engines.facts import PlanUnreadable
     from validator.engines.isolation import ChildFailed, call_isolated
-    from validator.engines.plans import read_facts
+    from validator.engines.library import read_facts
 
     try:
         return call_isolated(read_facts, Path(path).absolute(), seconds=_READ_SECONDS)

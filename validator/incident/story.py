@@ -14,8 +14,7 @@ from validator.core.results import GapKind
 from validator.state.evidence import record_for
 from validator.state.history.episode import Episode, Event, by_interest
 from validator.state.history.files import histories, same_triton
-from validator.state.history.impact import callers_of
-from validator.state.history.usage import Usage
+from validator.state.history.usage import Usage, callers_of
 from validator.state.record import LIMITING, EngineRecord, Key, Quarantine, State
 from validator.state.status import belonging_to, status_of
 from validator.state.store import Store, timestamp

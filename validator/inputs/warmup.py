@@ -9,7 +9,7 @@ import numpy as np
 
 from validator.core.errors import BucketError
 from validator.core.settings import ModelSettings
-from validator.core.settings.model import InputSettings
+from validator.core.settings.schema import InputSettings
 from validator.core.tensors import Shape, Tensors, is_float
 from validator.inputs.roles import is_structural
 from validator.repository.buckets.files import readable

@@ -8,8 +8,7 @@ from typing import Any
 from validator.core.tensors import VARIABLE, fits
 from validator.lint.findings import Caution, Error, Problems
 from validator.repository.config import ModelConfig
-from validator.repository.config.ensembles import with_members
-from validator.repository.config.traits import backend_shape, type_name
+from validator.repository.config.traits import backend_shape, type_name, with_members
 from validator.repository.folder import ModelFolder
 
 Models = Mapping[str, ModelFolder | None]

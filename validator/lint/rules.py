@@ -6,16 +6,15 @@ from typing import NamedTuple
 from validator.core.paths import shown
 from validator.core.settings import Settings
 from validator.lint import layout, onnx_files, scheduling
-from validator.lint.accelerators import check_accelerators
 from validator.lint.ensembles import check_ensemble_graph, check_members
 from validator.lint.findings import Caution, Error, Finding, Problems
-from validator.lint.labels import check_labels
+from validator.lint.layout import Repository, read_repository, unreadable
+from validator.lint.onnx_files import check_accelerators
 from validator.lint.plans import check_plan_versions, check_plans
 from validator.lint.releases import check_numbers, check_release
-from validator.lint.repository import Repository, read_repository, unreadable
-from validator.lint.sequences import check_sequences
+from validator.lint.scheduling import check_sequences
 from validator.lint.settings_file import check_named_files, check_names
-from validator.lint.tensors import check_tensors
+from validator.lint.tensors import check_labels, check_tensors
 from validator.lint.warmup import check_warmup
 from validator.repository.buckets.files import refresh
 from validator.repository.config.splitting import engine_behind, own_name

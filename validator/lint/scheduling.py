@@ -1,13 +1,19 @@
-"""Rules for batch sizes, the dynamic batcher and instance groups."""
+"""Rules for batch sizes, the dynamic and sequence batchers, and instance groups."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as pb
 
+from validator.core.tensors import VARIABLE, fits
 from validator.lint.findings import Caution, Error, Problems
+from validator.lint.warmup import data_file_complaints
 from validator.repository.folder import ModelFolder
+
+_Control = pb.ModelSequenceBatching.Control
+_ID_TYPES = (pb.TYPE_UINT64, pb.TYPE_INT64, pb.TYPE_UINT32, pb.TYPE_INT32, pb.TYPE_STRING)
 
 
 def check_batch_sizes(model: ModelFolder) -> Problems:
@@ -68,3 +74,65 @@ def check_instance_groups(model: ModelFolder) -> Problems:
 def profile_number(name: str) -> int | None:
     digits = re.match(r"\s*\+?([0-9]{1,9})", name)
     return int(digits[1]) if digits else None
+
+
+def check_sequences(model: ModelFolder) -> Problems:
+    batcher = model.config.sequence_batching
+    if not 0 <= batcher.direct.minimum_slot_utilization <= 1:
+        yield Error.SCHEDULER, "minimum_slot_utilization must lie between 0 and 1"
+    for complaint in _controls(batcher.control_input):
+        yield Error.SCHEDULER, complaint
+    for state in batcher.state:
+        for complaint in _initial_state(model, state):
+            yield Error.SCHEDULER, f"the initial_state of {state.input_name!r} {complaint}"
+    yield from _check_state_order(batcher.state)
+
+
+def _check_state_order(states: Any) -> Problems:
+    """Triton pairs the n-th output name with the n-th input name, each in sorted order, whatever the config pairs."""
+    by_input = sorted(states, key=lambda state: state.input_name)
+    for own, fed in zip(sorted(by_input, key=lambda state: state.output_name), by_input, strict=True):
+        if own.input_name != fed.input_name and not own.use_same_buffer_for_input_output:
+            yield (
+                Error.STATE_ORDER,
+                (
+                    f"Triton would feed the state {own.output_name!r} into {fed.input_name!r}, not {own.input_name!r}; "
+                    "rename the states so that their input names and their output names sort in the same order"
+                ),
+            )
+            return
+
+
+def _controls(inputs: Any) -> Iterator[str]:
+    names = [entry.name for entry in inputs]
+    if "" in names or len(set(names)) < len(names):
+        yield "each control_input needs a name of its own"
+    controls = [control for entry in inputs for control in entry.control]
+    kind_names = {number: name for name, number in _Control.Kind.items()}
+    for kind, count in Counter(control.kind for control in controls).items():
+        if count > 1:
+            yield f"{kind_names.get(kind, kind)} is given {count} times; keep one"
+    for control in controls:
+        pairs = [pair for pair in (control.int32_false_true, control.fp32_false_true, control.bool_false_true) if pair]
+        if control.kind == _Control.CONTROL_SEQUENCE_CORRID:
+            if pairs or control.data_type not in _ID_TYPES:
+                yield "CONTROL_SEQUENCE_CORRID takes only a data_type: a 32- or 64-bit integer, or TYPE_STRING"
+        elif [len(pair) for pair in pairs] != [2]:
+            kind_name = kind_names.get(control.kind, control.kind)
+            yield f"{kind_name} needs two values in one of int32_false_true, fp32_false_true and bool_false_true"
+
+
+def _initial_state(model: ModelFolder, state: Any) -> Iterator[str]:
+    if len(state.initial_state) > 1:
+        yield "is given more than once"
+    for initial in state.initial_state[:1]:
+        if not initial.name:
+            yield "needs a `name`"
+        if initial.data_type != state.data_type:
+            yield "must have the state's data_type"
+        if VARIABLE in initial.dims or not fits(initial.dims, state.dims):
+            yield f"needs fixed dims that fit the state's, {list(state.dims)}"
+        elif initial.WhichOneof("state_data") is None:
+            yield "needs zero_data or a data_file"
+        elif initial.HasField("data_file"):
+            yield from data_file_complaints(model, f"initial_state/{initial.data_file}", initial)

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from validator.core.paths import shown
 from validator.core.settings import ModelSettings, Settings
-from validator.core.settings.connection import Credentials
-from validator.core.settings.schema import unknown_model_warnings
+from validator.core.settings.schema import Credentials, unknown_model_warnings
 from validator.lint.findings import Caution, Finding
-from validator.lint.layout import is_lfs_pointer
-from validator.lint.repository import Repository
+from validator.lint.layout import Repository, is_lfs_pointer
 
 
 def check_names(repository: Repository, settings: Settings) -> list[Finding]:

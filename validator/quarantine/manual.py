@@ -16,16 +16,15 @@ from validator.quarantine.reconcile import apply, changing, prepare, reconcile, 
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
-from validator.quarantine.rules.release import require_one_plan, require_proof, stale_caches
-from validator.repository.config.ensembles import ensembles_above, members_of
+from validator.quarantine.rules.policy import require_one_plan, require_proof, stale_caches
+from validator.repository.config.traits import ensembles_above, members_of
 from validator.repository.files import open_repositories
 from validator.state.evidence import retired
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
-from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine, State
 from validator.state.status import belonging_to, status_of
-from validator.state.store import LockedState, Store
+from validator.state.store import LockedState, Store, key_for
 from validator.triton.server import TritonServer
 
 _PROVEN = "a report shows the engine right at full size"

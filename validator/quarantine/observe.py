@@ -14,11 +14,9 @@ from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.observed import ConfigFile, Mode, Observed, Served
 from validator.repository.buckets.files import outage_of, refresh
 from validator.repository.config import ConfigError, ModelConfig, config_path, read_config
-from validator.repository.config.ensembles import ensembles_above, members_of, with_members
-from validator.repository.config.marks import is_marked
-from validator.repository.config.placeholder import is_ours
+from validator.repository.config.marks import is_marked, is_ours
 from validator.repository.config.splitting import SPLITTER_FILE, SPLITTER_FOLDER, copied_versions, foreseen_versions
-from validator.repository.config.traits import is_ensemble, uses_tensorrt
+from validator.repository.config.traits import ensembles_above, is_ensemble, members_of, uses_tensorrt, with_members
 from validator.repository.files import engine_files, engine_sha256, model_folder, outage_for, versions_to_serve
 from validator.state.record import Key, Quarantine, State
 from validator.state.status import belonging_to

@@ -16,9 +16,8 @@ from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.plan import Source
 from validator.quarantine.rules.text import parse_plain, without_our_edit
 from validator.repository.config import ConfigError, config_path, read_config, read_content
-from validator.repository.config.ensembles import ensembles_above, members_of, with_members
-from validator.repository.config.marks import has_our_comment
-from validator.repository.config.placeholder import is_ours
+from validator.repository.config.marks import has_our_comment, is_ours
+from validator.repository.config.traits import ensembles_above, members_of, with_members
 from validator.repository.files import changed_after, engine_files, model_folder, versions_on_disk
 from validator.state.record import Edit, file_identity
 

@@ -15,11 +15,10 @@ from validator.quarantine.observe import Context, observe
 from validator.quarantine.reconcile import apply, prepare, reconcile, release, whom_it_hits
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
-from validator.quarantine.rules.release import stale_caches
+from validator.quarantine.rules.policy import stale_caches
 from validator.state.history.recorder import Recorder
-from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine
-from validator.state.store import LockedState
+from validator.state.store import LockedState, key_for
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What the searches need of a compiler."""
+"""What the searches need of a compiler, and whether it is the one that built the served plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Protocol
 
 from validator.core.tensors import Signature, Tensors
-from validator.engines.builder import build_plan
-from validator.engines.facts import Toolchain
-from validator.engines.library import toolchain
-from validator.engines.options import BuildOptions
+from validator.engines.facts import BuildOptions, Toolchain
+from validator.engines.library import build_plan, toolchain
+from validator.lint.releases import TENSORRT_VERSIONS
 from validator.runners.base import Runner
 from validator.runners.tensorrt import TensorRTRunner
 
@@ -42,3 +41,15 @@ def installed_compiler() -> Compiler:
     choices = (False, True) if tools.is_rtx else (None,)
     loaders = (partial(TensorRTRunner, specialise=choice, profiles=None) for choice in choices)
     return Compiler(tools, build_plan, tuple(loaders))
+
+
+def version_warning(served: str | None, ours: Toolchain) -> str | None:
+    """The number of the build is left out, since TensorRT's Python package does not always give it."""
+    if served is None or served.split(".")[:3] == ours.version.split(".")[:3]:
+        return None
+    releases = [release for release, version in TENSORRT_VERSIONS.items() if served.startswith(f"{version}.")]
+    fix = f"the extra `triton-{releases[0].replace('.', '-')}`" if releases else "that version"
+    return (
+        f"the served plan was built with version {served}, and this is {ours.product} {ours.version}. "
+        f"The fault may not show here, and your Triton may refuse a plan from here; install {fix}"
+    )

@@ -1,7 +1,7 @@
-"""The tensors inside a graph that can become outputs: those that hold numbers for each row of the batch."""
+"""The tensors inside a graph that hold numbers for each row of the batch. Each can become an output, or the input."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,9 +10,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from validator.core.tensors import VARIABLE, Shape
+from validator.engines.facts import ShapeRange
 from validator.repair.files import read_graph
 from validator.repair.problem import Problem
-from validator.repository.onnx_file import bodies_of
+from validator.repository.onnx_file import bodies_of, graph_signature
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _LINEAGE = 4
@@ -161,3 +162,46 @@ def _infer_shapes(staged: Path, given: Mapping[str, Shape]) -> dict[str, Shape]:
             dim.dim_value = size
     inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     return {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in inferred}
+
+
+def possible_starts(
+    graph: onnx.GraphProto, tensors: Sequence[InnerTensor], end: str, problem: Problem
+) -> list[InnerTensor]:
+    """The tensors through which all data on the way to `end` passes, in the order of `tensors`."""
+    if not problem.max_batch_size or any(spec.shape[0] != VARIABLE for spec in problem.inputs):
+        return []
+    inputs = {spec.name for spec in problem.inputs}
+    sources = {
+        name: [source for source in reads(node) if not (node.op_type == "Shape" and source in inputs)]
+        for node in graph.node
+        for name in node.output
+    }
+    needed = _reached(end, sources, "")
+    plain = (inner for inner in tensors if inner.name in needed - {end} and not (inner.batch_axis or inner.folded))
+    return [inner for inner in plain if inputs.isdisjoint(_reached(end, sources, inner.name))]
+
+
+def started_at(problem: Problem, start: InnerTensor, graph: onnx.GraphProto) -> Problem:
+    """For the shortened graph. The user's samples do not fit it, so it gets generated ones of the usual shape."""
+    inputs = graph_signature(graph).inputs
+    shapes = {spec.name: problem.usual_shapes.get(spec.name, start.row_shape) for spec in inputs}
+    batches = next(iter(problem.options.profile.values()))
+    profile = {name: ShapeRange(*((end[0], *shape) for end in batches)) for name, shape in shapes.items()}
+    update = {"samples": (), "inputs": {}, "shapes": {name: (shape,) for name, shape in shapes.items()}}
+    models = {name: own.model_copy(update=update) for name, own in problem.settings.models.items()}
+    return replace(
+        problem,
+        inputs=inputs,
+        usual_shapes=shapes,
+        options=replace(problem.options, profile=profile),
+        settings=problem.settings.model_copy(update={"models": models}),
+    )
+
+
+def _reached(end: str, sources: Mapping[str, Sequence[str]], barrier: str) -> set[str]:
+    seen, waiting = {end, barrier}, [end]
+    while waiting:
+        fresh = [name for name in sources.get(waiting.pop(), ()) if name not in seen]
+        seen.update(fresh)
+        waiting += fresh
+    return seen

@@ -7,10 +7,10 @@ from typing import TypeVar
 from validator.core.errors import ExitCode
 from validator.engines.isolation import Stopped
 from validator.repair.bug_report import code, write_bug_report
-from validator.repair.change import Change
 from validator.repair.files import read_graph
+from validator.repair.inner_tensors import possible_starts
+from validator.repair.patch import Change
 from validator.repair.result import SearchResult, without_search
-from validator.repair.starts import possible_starts
 from validator.repair.variants import VariantBuilder
 
 Fails = Callable[[Sequence[int]], list[bool]]

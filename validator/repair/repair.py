@@ -9,10 +9,9 @@ from validator.core.errors import ExitCode
 from validator.core.text import spans
 from validator.engines.isolation import Stopped
 from validator.engines.recipe import write_recipe
-from validator.repair.change import Change
 from validator.repair.files import export_like, make_output_folder, read_graph
 from validator.repair.model_folder import write_models
-from validator.repair.patch import HALF_TYPES
+from validator.repair.patch import HALF_TYPES, Change
 from validator.repair.problem import has_type
 from validator.repair.result import SearchResult, finding_json, without_search
 from validator.repair.search import Search, acceptable_error, alternatives, size_of

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from validator.core.text import spans
-from validator.engines.options import BuildOptions
-from validator.repair.change import Change, Setting
+from validator.engines.facts import BuildOptions
 from validator.repair.inner_tensors import InnerTensor
+from validator.repair.patch import Change, Setting
 
 Marks = tuple[InnerTensor, ...]
 Heals = Callable[[Sequence[Change]], list[bool]]

@@ -1,29 +1,114 @@
 """The work of one child process: build an engine and judge it, or time several."""
 
+from __future__ import annotations
+
+import contextlib
 import math
+import pickle
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar, cast
 
 import numpy as np
 
 from validator.check.engine import check_engine
 from validator.check.options import CheckOptions
-from validator.core.results import ModelResult, Verdict
-from validator.core.tensors import Signature, Tensors
+from validator.core.errors import InferenceError
+from validator.core.files import write_whole
+from validator.core.results import Evidence, ModelResult, ReferenceInfo, Verdict
+from validator.core.settings import Settings
+from validator.core.tensors import Shape, Signature, Tensors
 from validator.engines.facts import as_declared
 from validator.inputs.constraints import InputConstraints
-from validator.inputs.values import make_inputs
+from validator.inputs.source import make_inputs
 from validator.repair.compiler import Compiler, Engine
 from validator.repair.problem import Problem
-from validator.repair.remembered import RememberedReference
-from validator.repair.screening import Failure, screen
-from validator.runners.base import Reference
+from validator.runners.base import Reference, Reply, Runner
 from validator.runners.onnx import OnnxReference
+from validator.runners.tensorrt import out_of_range
+from validator.triton.wire import digest
 
+T = TypeVar("T")
 _ROUNDS = 7
+
+
+class RememberedReference(contextlib.ExitStack):
+    """Starts ONNX Runtime only for a question that no attempt has asked. `folder` is private to this run."""
+
+    def __init__(self, path: Path, settings: Settings, folder: Path) -> None:
+        super().__init__()
+        self._path, self._settings, self._folder = path, settings, folder
+
+    @cached_property
+    def signature(self) -> Signature:
+        return self._recall("signature", lambda: self._live.signature)
+
+    @property
+    def info(self) -> ReferenceInfo:
+        return self._recall("info", lambda: self._live.info)
+
+    def infer(self, inputs: Tensors) -> Reply:
+        return self._recall(digest(inputs).hex(), lambda: self._live.infer(inputs))
+
+    def infer_rounded(self, inputs: Tensors) -> Reply:
+        return self._recall(f"{digest(inputs).hex()}-rounded", lambda: self._live.infer_rounded(inputs))
+
+    @cached_property
+    def _live(self) -> OnnxReference:
+        return self.enter_context(OnnxReference(self._path, self._settings))
+
+    def _recall(self, key: str, ask: Callable[[], T]) -> T:
+        path = self._folder / key
+        if path.exists():
+            return cast(T, pickle.loads(path.read_bytes()))
+        answer = ask()
+        self._folder.mkdir(exist_ok=True)
+        write_whole(path, pickle.dumps(answer))
+        return answer
+
+
+@dataclass(frozen=True)
+class Failure:
+    size: int
+    row_shapes: Mapping[str, Shape]
+    on_samples: bool = False
+
+    @classmethod
+    def shown_by(cls, evidence: Evidence) -> Failure:
+        shapes = {name: values.shape[1:] for name, values in evidence.inputs.items()}
+        return cls(evidence.size, shapes, bool(evidence.failing_sample))
+
+
+@dataclass(frozen=True)
+class _AloneOrAt:
+    """Refuses the sizes between, as an engine does that has no profile for them."""
+
+    size: int
+    engine: Runner
+
+    def infer(self, inputs: Tensors) -> Reply:
+        name, values = next(iter(inputs.items()))
+        if 1 < len(values) < self.size:
+            raise InferenceError(out_of_range(name, 0, len(values), 1, 1))
+        return self.engine.infer(inputs)
+
+
+def screen(
+    failure: Failure, problem: Problem, signature: Signature, engine: Runner, reference: Reference
+) -> ModelResult:
+    """The usual probes and limits, so what it calls faulty is so. Its other verdicts say nothing."""
+    served, settings = problem.served, problem.settings
+    shapes = {name: (shape,) for name, shape in failure.row_shapes.items()}
+    given = {"generated_inputs": False} if failure.on_samples else {"shapes": shapes, "samples": ()}
+    own = settings.models[served.name].model_copy(update=given)
+    settings = settings.model_copy(update={"models": {served.name: own}})
+    signature, runner = replace(signature, max_batch_size=failure.size), _AloneOrAt(failure.size, engine)
+    options = CheckOptions(counts_predictions=False, only_given=True)
+    return check_engine(served.name, served.version, signature, runner, reference, settings, options)
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,13 @@ from validator.core.errors import ValidatorError
 from validator.core.results import Verdict
 from validator.core.text import percent
 from validator.engines.isolation import ChildFailed, Stopped, call_isolated
-from validator.repair.change import AS_BUILT, Change
 from validator.repair.clock import Clock
 from validator.repair.compiler import Compiler
 from validator.repair.files import read_graph, read_whole, write_model
-from validator.repair.inner_tensors import InnerTensor, find_inner_tensors
-from validator.repair.patch import patch
+from validator.repair.inner_tensors import InnerTensor, find_inner_tensors, started_at
+from validator.repair.patch import AS_BUILT, Change, patch
 from validator.repair.problem import Problem
-from validator.repair.screening import Failure
-from validator.repair.starts import started_at
-from validator.repair.trial import Trial, TrialResult, build_and_judge, rows_per_second
+from validator.repair.trial import Failure, Trial, TrialResult, build_and_judge, rows_per_second
 
 _PATIENCE = 10
 """An attempt may take this many times as long as the unchanged engine took."""

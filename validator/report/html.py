@@ -11,7 +11,7 @@ from validator.core.paths import shown
 from validator.core.results import ModelResult, Report, Verdict
 from validator.core.text import printable, spans
 from validator.report import charts
-from validator.report.pictures import CloseUp, close_up
+from validator.report.charts import CloseUp, close_up
 from validator.report.replay import check_command
 from validator.report.wording import (
     WORST_FIRST,

@@ -10,8 +10,7 @@ import numpy as np
 from validator.core.errors import InferenceError, ReferenceUnusable
 from validator.core.tensors import VARIABLE, Array, Tensors, TensorSpec, fits
 from validator.inputs.layout import Layout
-from validator.runners.base import Reference, Reply
-from validator.runners.onnx_source import Roundable
+from validator.runners.base import Reference, Reply, Roundable
 
 
 class ReferenceRefused(InferenceError):

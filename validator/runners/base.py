@@ -1,10 +1,12 @@
 """The protocols that the probing loop knows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from validator.core.files import Stamp, stamp
 from validator.core.results import ReferenceInfo
 from validator.core.tensors import Signature, Tensors
 
@@ -78,3 +80,22 @@ class Reference(Protocol):
         """With `max_batch_size` 0, so the shapes include any batch axis."""
 
     def infer(self, inputs: Tensors) -> Reply: ...
+
+
+@runtime_checkable
+class Roundable(Protocol):
+    def infer_rounded(self, inputs: Tensors) -> Reply:
+        """As `Reference.infer`, with the graph rounded to bf16 after every operator."""
+
+
+@dataclass(frozen=True)
+class OnnxSource:
+    """What the file tells without a session."""
+
+    path: Path
+    signature: Signature
+    stamps: Mapping[Path, Stamp | None]
+    """Of the file and its external weights, each taken before it was read."""
+
+    def is_unchanged(self) -> bool:
+        return all(stamp(path) == before for path, before in self.stamps.items())

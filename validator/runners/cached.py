@@ -11,9 +11,8 @@ from validator.core.paths import shown
 from validator.core.results import ReferenceInfo
 from validator.core.settings import Settings
 from validator.core.tensors import Signature, Tensors
-from validator.runners.base import Reply
+from validator.runners.base import OnnxSource, Reply
 from validator.runners.onnx import OnnxReference
-from validator.runners.onnx_source import OnnxSource
 from validator.triton.wire import digest
 
 Answer = Tensors | str

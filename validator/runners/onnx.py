@@ -20,8 +20,7 @@ from validator.core.settings import Settings
 from validator.core.strings import as_labels
 from validator.core.tensors import Array, Signature, Tensors
 from validator.repository.buckets.files import readable
-from validator.runners.base import Reply
-from validator.runners.onnx_source import OnnxSource
+from validator.runners.base import OnnxSource, Reply
 
 
 class OnnxReference:

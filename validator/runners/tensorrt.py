@@ -11,8 +11,7 @@ from validator.core.errors import InferenceError
 from validator.core.tensors import VARIABLE, Array, Shape, Signature, Tensors, TensorSpec
 from validator.engines import device
 from validator.engines.facts import PlanUnreadable, Profile
-from validator.engines.library import take_errors, tensorrt
-from validator.engines.plans import facts_of, load_engine
+from validator.engines.library import facts_of, load_engine, take_errors, tensorrt
 from validator.runners.base import Reply
 
 

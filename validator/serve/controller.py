@@ -30,7 +30,7 @@ from validator.quarantine.rules import policy
 from validator.quarantine.rules.published import published
 from validator.quarantine.sync import Checked, Sync, Synced, why_served
 from validator.repository.buckets.files import refresh
-from validator.repository.config.placeholder import COPY_PREFIX
+from validator.repository.config.marks import COPY_PREFIX
 from validator.repository.config.traits import uses_tensorrt
 from validator.serve import private_copy
 from validator.serve.control_mode import ControlMode

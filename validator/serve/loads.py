@@ -15,12 +15,17 @@ from validator.core.results import ModelResult
 from validator.core.settings import Settings
 from validator.repository.buckets.files import outage_of, was_uploaded_after
 from validator.repository.config import config_path
-from validator.repository.config.ensembles import ensembles_above
-from validator.repository.config.marks import is_marked
-from validator.repository.config.placeholder import is_ours
+from validator.repository.config.marks import is_marked, is_ours
 from validator.repository.config.splitting import own_name
-from validator.repository.files import changed_after, engine_files, engine_sha256, model_folder, outage_for
-from validator.repository.references import reference_file
+from validator.repository.config.traits import ensembles_above
+from validator.repository.files import (
+    changed_after,
+    engine_files,
+    engine_sha256,
+    model_folder,
+    outage_for,
+    reference_file,
+)
 from validator.serve.buckets import BucketWatch
 from validator.triton.configs import ServedConfigs, unless_refused
 from validator.triton.served import ServedModel, discover

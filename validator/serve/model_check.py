@@ -1,6 +1,7 @@
 """One model's job: probe each served version at a gentle pace, then record the verdicts and keep the evidence."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,12 +11,13 @@ from typing import Any
 
 from validator.check.options import CheckOptions, ProbeEvent
 from validator.check.server import check_model, progress_lines
-from validator.core.results import GapKind, ModelResult, Verdict
+from validator.core.errors import UsageError
+from validator.core.files import require_outside
+from validator.core.results import GapKind, ModelResult, Report, Verdict
 from validator.core.settings import Settings
-from validator.repository.references import shadows_of
+from validator.repository.files import shadows_of
 from validator.serve.controller import QuarantineController
 from validator.serve.errors import ErrorLog
-from validator.serve.evidence import finding, keep_evidence
 from validator.serve.history import History
 from validator.serve.loads import LoadedModel, LoadTracker
 from validator.serve.schedule import Job
@@ -27,13 +29,39 @@ from validator.triton.served import ServedModel
 from validator.triton.server import TritonServer
 
 log = logging.getLogger(__name__)
-
 _SECONDS_FOR_UNLIKELY_CASES = 3.0
 """Of one check, so that other models do not wait long for theirs."""
 _NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
 _DISAGREES = "It disagrees with a newer ONNX file. If that is its source, restart `serve`; if not, deploy its engine"
 _UNKNOWN_ENGINE = "Its folder has been moved out, so it cannot be told from the engine that was quarantined"
 _UNPROVEN = "capped, but the cap is unproven: single rows may be the wrong ones. To settle it, give it a `reference`"
+
+
+def prepare_evidence_folder(settings: Settings) -> None:
+    """Fail at start, not at the first fault."""
+    if (folder := settings.evidence) is None:
+        return
+    require_outside("--evidence", folder, settings.repository)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--evidence: cannot make {folder}: {error.strerror}; choose another folder") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(f"--evidence: cannot write to {folder}; choose another folder")
+
+
+def finding(result: ModelResult) -> tuple[object, ...]:
+    """Checks that agree on this need only one bundle between them."""
+    return result.verdict, result.safe_batch_size, result.engine_sha256
+
+
+def keep_evidence(result: ModelResult, settings: Settings, versions: Mapping[str, str]) -> None:
+    from validator.report.evidence import write_evidence
+
+    if settings.evidence:
+        report = Report((result,), settings.triton, versions)
+        for bundle in write_evidence(report, settings.evidence, keep_bytes=settings.evidence_bytes):
+            log.info("%s version %s: the evidence is in %s", result.name, result.version, bundle)
 
 
 class Interrupted(BaseException):

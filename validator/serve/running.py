@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from validator.core.results import ModelResult
 from validator.serve.model_check import Interrupted, ModelCheck
 from validator.serve.stopping import Stop
-from validator.triton.sent import SentLog
+from validator.triton.statistics import SentLog
 
 _PATIENCE_SECONDS = 1.0
 """Once a probe has waited this long for its answer, the next check begins."""

@@ -10,9 +10,9 @@ from validator.core.settings import Settings
 from validator.quarantine.effects.container import require_container
 from validator.quarantine.reconcile import changing
 from validator.repository.files import open_repositories
-from validator.serve.evidence import prepare_evidence_folder
 from validator.serve.http.listener import listening
 from validator.serve.http.routes import Routes
+from validator.serve.model_check import prepare_evidence_folder
 from validator.serve.stopping import Stop
 from validator.serve.worker import Worker
 from validator.state.store import Store

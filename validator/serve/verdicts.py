@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from validator.check.pipelines import with_blame
+from validator.check.related import with_blame
 from validator.core.results import ModelResult
 from validator.serve.controller import QuarantineController
 from validator.serve.history import History, Totals

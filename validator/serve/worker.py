@@ -12,7 +12,7 @@ from validator.core.advice import software_versions
 from validator.core.errors import NoListener, TritonError, TritonTimeout, TritonUnreachable
 from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
-from validator.repository.references import shadows_of
+from validator.repository.files import shadows_of
 from validator.serve.controller import QuarantineController
 from validator.serve.errors import ErrorLog
 from validator.serve.exposure import Exposure

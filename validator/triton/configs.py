@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from validator.core.errors import NotServed, TritonError, TritonUnreachable
 from validator.repository.config import ModelConfig
-from validator.repository.config.ensembles import members_of
+from validator.repository.config.traits import members_of
 from validator.triton.server import IndexEntry, TritonServer
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,8 @@ from validator.core.errors import NotExplicit, TritonError, TritonUnreachable
 from validator.core.files import Stamp, stamp
 from validator.core.results import ModelResult, Verdict
 from validator.core.settings import Settings
-from validator.repository.files import model_folder
+from validator.repository.files import can_shadow, model_folder, shadows_of
 from validator.repository.folder import find_folder
-from validator.repository.references import can_shadow, shadows_of
 from validator.triton.served import is_engine_on_disk
 from validator.triton.server import IndexEntry, TritonServer
 

@@ -14,7 +14,7 @@ from validator.core.settings import Settings
 from validator.core.settings.schema import unknown_model_warnings
 from validator.core.text import printable
 from validator.repository.config import ModelConfig
-from validator.repository.config.placeholder import is_ours
+from validator.repository.config.marks import is_ours
 from validator.repository.config.splitting import copied_versions, engine_behind
 from validator.repository.config.traits import is_ensemble, uses_tensorrt, why_unprobeable
 from validator.repository.folder import find_folder

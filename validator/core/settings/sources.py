@@ -12,8 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from validator.core.errors import UsageError
 from validator.core.paths import is_url
-from validator.core.settings.model import ModelSettings
-from validator.core.settings.schema import Settings
+from validator.core.settings.schema import ModelSettings, Settings
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

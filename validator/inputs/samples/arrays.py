@@ -16,8 +16,7 @@ import numpy as np
 from validator.core.errors import SampleError
 from validator.core.tensors import BFLOAT16, Array, Shape, TensorSpec, fits
 from validator.inputs.samples import limits
-from validator.inputs.samples.fitting import Target, misfit, refuse_oversized, row_shape
-from validator.inputs.samples.source import Samples, Source, reading
+from validator.inputs.samples.source import Samples, Source, Target, misfit, reading, refuse_oversized, row_shape
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 _HEADER_BYTES = 2**14

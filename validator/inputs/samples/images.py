@@ -11,12 +11,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from validator.core.errors import SampleError
-from validator.core.settings.model import ImageSettings
+from validator.core.settings.schema import ImageSettings
 from validator.core.strings import string_tensor
 from validator.core.tensors import VARIABLE, Array, Sample, Shape, TensorSpec, is_float
 from validator.inputs.samples import limits
-from validator.inputs.samples.fitting import Target, cast, refuse_oversized, row_shape
-from validator.inputs.samples.source import Samples, Source, reading
+from validator.inputs.samples.source import Samples, Source, Target, cast, reading, refuse_oversized, row_shape
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

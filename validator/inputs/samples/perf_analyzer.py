@@ -18,8 +18,16 @@ from validator.core.errors import SampleError
 from validator.core.strings import string_tensor
 from validator.core.tensors import TRITON_NAMES, VARIABLE, Array, Shape, TensorSpec
 from validator.inputs.samples import limits
-from validator.inputs.samples.fitting import Target, misfit, refuse_misspelt, refuse_oversized, row_shape
-from validator.inputs.samples.source import Samples, Source, reading
+from validator.inputs.samples.source import (
+    Samples,
+    Source,
+    Target,
+    misfit,
+    reading,
+    refuse_misspelt,
+    refuse_oversized,
+    row_shape,
+)
 
 Entry = Mapping[str, Any]
 _NUMBERS = {int, float, bool}

@@ -13,14 +13,13 @@ from validator.core.memory import request_byte_limit
 from validator.core.tensors import Shape, Tensors, TensorSpec, is_float, one_row
 from validator.engines.inspection import built_with, is_rtx
 from validator.inputs.constraints import is_outside_profiles, profile_ends
-from validator.quarantine.effects.placeholders import hold_place, unload_own
-from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.effects.triton import TritonControl, hold_place, unload_own
 from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.mitigations import with_mitigation
 from validator.repository.buckets.files import readable
 from validator.repository.config import ModelConfig
 from validator.repository.config.limits import without_cache
-from validator.repository.config.placeholder import COPY_PREFIX, placeholder
+from validator.repository.config.marks import COPY_PREFIX, placeholder
 from validator.repository.config.traits import request_shapes
 from validator.repository.files import engine_files
 from validator.state.store import LockedState

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from validator.core.errors import Refused, Rejected
-from validator.quarantine.effects import configs, copies, fallback, folders, placeholders, split
-from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.effects import copies, fallback, split
+from validator.quarantine.effects.files import move_back, move_out, touch_versions, write_config
+from validator.quarantine.effects.triton import TritonControl, hold_place, unload_own, unmask
 from validator.quarantine.effects.validation import validated
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import actions as do
@@ -36,9 +37,9 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
         case do.KeepEdit():
             locked.keep_edit(action.edit)
         case do.WriteConfig():
-            configs.write_config(locked, files[action.model], action.edit, record.model, _why(record))
+            write_config(locked, files[action.model], action.edit, record.model, _why(record))
         case do.Touch() | do.Rearm():
-            configs.touch_versions(files[action.model])
+            touch_versions(files[action.model])
         case do.Resplit():
             locked.put(validated(Diff(attempting(record, record.mitigation), change.seen, change.settings), triton))
         case do.AddSecondModel() if record.mitigation:
@@ -46,7 +47,7 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
         case do.FillPlaceholder() if record.mitigation:
             split.fill_placeholder(locked, files[record.model], record.mitigation)
         case do.Unmask():
-            placeholders.unmask(locked, change)
+            unmask(locked, change)
         case do.RemoveSecondModel():
             split.remove_second_model(locked, change, triton, action.model)
         case do.CopyOnnx():
@@ -54,10 +55,10 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
         case do.RemoveCopies():
             fallback.remove_copies(locked, record)
         case do.MoveFolders():
-            folders.move_out(locked, record, [files[step.model].folder for step in change.on_disk.steps])
+            move_out(locked, record, [files[step.model].folder for step in change.on_disk.steps])
         case do.RestoreFolders():
             key = record.key
-            folders.move_back(locked, record, Repositories(key.repositories, key.config_name, locked.state.edits))
+            move_back(locked, record, Repositories(key.repositories, key.config_name, locked.state.edits))
         case _ if triton:
             _ask_triton(action, change, locked, triton)
 
@@ -66,7 +67,7 @@ def _ask_triton(action: do.Action, change: Diff, locked: LockedState, triton: Tr
     record, name, timeout = locked.saved(change.record), action.model, change.settings.timeout
     match action:
         case do.RemovePrivateCopy():
-            placeholders.unload_own(locked, triton, change, record.applied.private_copy, record.model)
+            unload_own(locked, triton, change, record.applied.private_copy, record.model)
             locked.put(record.with_applied(private_copy=""))
         case do.LeavePlaceholder():
             split.leave_placeholder(locked, change, triton, name)
@@ -86,9 +87,9 @@ def _ask_triton(action: do.Action, change: Diff, locked: LockedState, triton: Tr
         case do.Load():
             locked.audit(record.model, f"load {name}", _why(record))
             if name in change.seen.served:  # An override outlives a load, unless the folder has changed.
-                configs.touch_versions(change.seen.files[name])
+                touch_versions(change.seen.files[name])
             elif record.mitigation and name == record.mitigation.second_name:
-                placeholders.hold_place(locked, triton, change, name, record.model, change.protected_versions)
+                hold_place(locked, triton, change, name, record.model, change.protected_versions)
             with _undoable(locked, record, action.optional):
                 triton.load(name)
         case do.Unload():

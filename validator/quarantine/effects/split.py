@@ -14,15 +14,14 @@ from google.protobuf import text_format
 
 from validator.core import files as disk
 from validator.core.errors import Refused, Rejected
-from validator.quarantine.effects.configs import as_a_new_version, noticed
-from validator.quarantine.effects.placeholders import unload_own
-from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.effects.files import as_a_new_version, noticed
+from validator.quarantine.effects.triton import TritonControl, unload_own
 from validator.quarantine.rules.diff import Diff, Engines, hashes_of
 from validator.quarantine.rules.mitigations import capped_engine, filled_in
 from validator.quarantine.rules.observed import ConfigFile
 from validator.quarantine.rules.split import may_poll, require_splittable
 from validator.repository.config import ModelConfig
-from validator.repository.config.placeholder import placeholder
+from validator.repository.config.marks import placeholder
 from validator.repository.config.splitting import (
     SPLITTER_FILE,
     SPLITTER_FOLDER,

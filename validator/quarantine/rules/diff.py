@@ -9,9 +9,8 @@ from google.protobuf import text_format
 from validator.core.errors import Refused
 from validator.core.settings import Settings
 from validator.quarantine.rules.observed import ConfigFile, Observed
-from validator.quarantine.rules.origin import Origin, origin_of
 from validator.quarantine.rules.plan import Plan, Source, Step, make_plan, orphaned_ensembles
-from validator.quarantine.rules.text import with_our_edit
+from validator.quarantine.rules.text import Origin, origin_of, with_our_edit
 from validator.repository.config import ConfigError, ModelConfig
 from validator.repository.config.marks import is_marked, under_mark, unmarked
 from validator.repository.config.splitting import engine_behind

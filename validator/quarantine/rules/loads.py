@@ -13,9 +13,8 @@ from validator.quarantine.rules.plan import Step
 from validator.quarantine.rules.progress import engine_would_change, pending
 from validator.repository.config import ModelConfig
 from validator.repository.config.completion import could_come_from
-from validator.repository.config.ensembles import members_of, with_members
 from validator.repository.config.marks import is_marked, marked, unmarked
-from validator.repository.config.traits import is_ensemble, is_plan, uses_tensorrt
+from validator.repository.config.traits import is_ensemble, is_plan, members_of, uses_tensorrt, with_members
 from validator.repository.files import ONE_DEPLOYMENT_SECONDS
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from validator.quarantine.rules.mitigations import with_mitigation
 from validator.repository.config import ModelConfig
-from validator.repository.config.ensembles import ensembles_above, members_of, with_members
 from validator.repository.config.limits import with_limit, without_cache
+from validator.repository.config.traits import ensembles_above, members_of, with_members
 from validator.state.record import Mitigation
 
 

@@ -1,4 +1,4 @@
-"""How a quarantine marks a config: with a comment in its file, or with parameters in an override."""
+"""How a quarantine marks its own: a comment in a file, parameters in an override, and the models that it adds."""
 
 import base64
 import copy
@@ -8,13 +8,15 @@ import uuid
 from google.protobuf.message import DecodeError
 
 from validator.core.errors import Refused
-from validator.repository.config.reading import ModelConfig
+from validator.repository.config.reading import ModelConfig, parse_config
+from validator.repository.config.splitting import own_name
 
 COMMENT_START = b"# triton-validator: "
 _COMMENT = re.compile(rb"^[ \t]*# triton-validator: [^\n]*(?:\n|\Z)", re.MULTILINE)
 _FORMER_LIMIT = re.compile(rb"# triton-validator: max_batch_size was (?:not set \()?(\d{1,10})")
 _ORIGINAL = "triton_validator_original"
 _NONCE = "triton_validator_load"
+COPY_PREFIX = "triton-validator-copy-"
 
 
 def has_our_comment(content: bytes | None) -> bool:
@@ -72,4 +74,25 @@ def unmarked(served: ModelConfig) -> ModelConfig:
     config.ClearField("version_policy")
     if original.HasField("version_policy"):
         config.version_policy.CopyFrom(original.version_policy)
+    return config
+
+
+def is_ours(name: str) -> bool:
+    """A private copy, or the engine behind a splitter."""
+    return name.startswith(COPY_PREFIX) or own_name(name) != name
+
+
+def placeholder(member: ModelConfig) -> ModelConfig:
+    """An ensemble that nobody calls, which holds the place of an engine of ours while that comes or goes.
+
+    A first load and an unload turn Triton's readiness off while they last, and a reload does not. An ensemble loads and
+    unloads at once. It needs a step, so this one passes its tensors through a model that is served.
+    """
+    config = parse_config(b'platform: "ensemble" version_policy { all {} }')
+    config.max_batch_size = min(1, member.max_batch_size)
+    step = config.ensemble_scheduling.step.add(model_name=member.name, model_version=-1)
+    for side in ("input", "output"):
+        for tensor in getattr(member, side):
+            name = getattr(step, f"{side}_map")[tensor.name] = f"{side}_{tensor.name}"
+            getattr(config, side).add(name=name, data_type=tensor.data_type, dims=tensor.dims)
     return config

@@ -1,13 +1,15 @@
-"""Questions to ask of a model config, served or parsed from a file."""
+"""Questions to ask of model configs, served or parsed from a file."""
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
+from validator.core.errors import Refused
 from validator.core.tensors import DTYPES, VARIABLE, Shape, Signature, TensorSpec
 from validator.repository.config import ModelConfig
 
@@ -156,3 +158,33 @@ def _shapes(text: str) -> dict[str, Shape]:
     """From `ids:1x16,mask:1x16`. A name comes again for each further profile, and the first one counts."""
     matches = filter(None, (_SHAPE.fullmatch(part.strip()) for part in reversed(text.split(","))))
     return {match[1]: tuple(map(int, match[2].split("x"))) for match in matches}
+
+
+def members_of(config: ModelConfig) -> list[str]:
+    return sorted({step.model_name for step in config.ensemble_scheduling.step})
+
+
+def with_members(names: Sequence[str], members: Mapping[str, Sequence[str]]) -> list[str]:
+    """These models and all that they contain, each member before its ensemble. Tolerates cycles."""
+    ordered: dict[str, None] = {}
+    pending, opened = list(reversed(names)), set()
+    while pending:
+        name = pending[-1]
+        if name in opened:
+            ordered[pending.pop()] = None
+        else:
+            opened.add(name)
+            pending.extend(reversed(members.get(name, ())))
+    return list(ordered)
+
+
+def ensembles_above(model: str, members: Mapping[str, Collection[str]]) -> list[str]:
+    """Innermost first."""
+    found = {model}
+    while more := {name for name in members if name not in found and not found.isdisjoint(members[name])}:
+        found |= more
+    graph = {name: sorted(found.intersection(members.get(name, ()))) for name in sorted(found)}
+    try:
+        return [name for name in TopologicalSorter(graph).static_order() if name != model]
+    except CycleError as error:
+        raise Refused(f"the ensembles {', '.join(error.args[1])} contain each other; correct them") from None

@@ -19,8 +19,7 @@ from validator.core.settings import Settings
 from validator.repository.buckets.files import refresh
 from validator.repository.config import ModelConfig
 from validator.repository.config.marks import under_mark
-from validator.repository.files import engine_files, engine_sha256, model_folder, versions_on_disk
-from validator.repository.references import shadows_of
+from validator.repository.files import engine_files, engine_sha256, model_folder, shadows_of, versions_on_disk
 from validator.serve.loads import VersionKey
 from validator.serve.snapshot import ModelView, Snapshot
 from validator.triton.served import ServedModel, discover

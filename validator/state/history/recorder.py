@@ -12,16 +12,13 @@ from typing import Protocol
 from validator.core.errors import Refused, TritonUnreachable
 from validator.core.impact import CapImpact
 from validator.core.results import ModelResult, Verdict
-from validator.repository.config.ensembles import ensembles_above
 from validator.repository.config.splitting import engine_behind, piece_size
-from validator.repository.config.traits import queue_policy, uses_tensorrt
+from validator.repository.config.traits import ensembles_above, queue_policy, uses_tensorrt
 from validator.state.history.episode import Episode, Event, bounded, identified
-from validator.state.history.impact import cap_impact
-from validator.state.history.usage import Load, Usage
+from validator.state.history.usage import Load, Usage, cap_impact
 from validator.triton.configs import ServedConfigs, unless_refused
-from validator.triton.sent import Sent
 from validator.triton.server import TritonServer
-from validator.triton.statistics import Statistics
+from validator.triton.statistics import Sent, Statistics
 
 _READINGS_A_SECOND = 20
 _MOST_WATCHED = 2

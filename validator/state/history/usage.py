@@ -1,14 +1,14 @@
-"""Tell clients' rows from our own in Triton's statistics. Pure."""
+"""Tell clients' rows from our own in Triton's statistics, and whom a cap would hit. Pure."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from validator.triton.sent import Sent
-from validator.triton.statistics import Statistics, Window
+from validator.core.impact import Callers, CapImpact, Refusals
+from validator.triton.statistics import Sent, Statistics, Window
 
 _NOTHING_RAN = Statistics("", "", 0, {}, {}, 0, 0, 0.0, 0)
 _LAG_SECONDS = 2.0
@@ -144,3 +144,20 @@ class Load:
                 owed[sent_at] -= ours
                 rows[size] -= ours
         return +rows, unplaced
+
+
+def cap_impact(cap: int, loads: Mapping[str, Sequence[Load]]) -> CapImpact:
+    """`loads` has every version of the model, and then of each ensemble above it."""
+    return CapImpact(cap, tuple(callers_of(name, versions, cap) for name, versions in loads.items() if versions))
+
+
+def callers_of(name: str, versions: Sequence[Load], cap: int) -> Callers:
+    usage = sum((load.usage for load in versions), Usage())
+    rows, above = usage.rows_above(0), usage.rows_above(cap)
+    mean = round(rows / min(rows, max(1, rows - usage.further_rows)), 2) if rows else None
+    refusals: Refusals
+    if not above or mean is None or mean == 1:
+        refusals = "none"
+    else:  # With a batcher, a large batch may be made of small requests.
+        refusals = "some" if mean > cap or not any(load.merges for load in versions) else "possibly"
+    return Callers(name, max(load.limit for load in versions), rows, mean, above, refusals)

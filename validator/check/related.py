@@ -1,13 +1,21 @@
-"""What the verdict on a pipeline does not cover, and whether a member or the pipeline itself is at fault."""
+"""What related models add to a verdict: the members of a pipeline, and the other versions of a model."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from validator.core.results import MERGED_REQUESTS, GapKind, ModelResult, Verdict
+from validator.check.arithmetic.distance import row_error
+from validator.core.errors import InferenceError, TritonError
+from validator.core.results import MERGED_REQUESTS, Evidence, GapKind, ModelResult, Verdict
 from validator.core.settings import ModelSettings
+from validator.core.tensors import Array, Tensors, one_row
 from validator.runners.pipeline import PipelineRunner
+from validator.triton.server import TritonServer
+from validator.triton.wire import decode, encode
 
 _SETTLE = "use other `samples`, or `canary`, whose cache is empty"
+_ALIKE = 0.03
+"""As near as rounding leaves two sound engines of one network. A retrained one is near to neither side."""
 
 
 def with_coverage(result: ModelResult, runner: PipelineRunner, own: ModelSettings | None) -> ModelResult:
@@ -63,3 +71,33 @@ def _why_not_cleared(own: ModelResult | None, result: ModelResult) -> str | None
     if result.verdict is Verdict.WRONG and result.reference and not own.reference:
         return "has no reference"
     return None
+
+
+def settled_by_other_versions(server: TritonServer, served_as: str, result: ModelResult) -> ModelResult:
+    if not (result.unproven and (evidence := result.evidence) and evidence.has_batch_axis):
+        return result
+    row = evidence.row
+    one = one_row(evidence.inputs, row)
+    for version in (version for version in server.versions(served_as) if version != result.version):
+        with suppress(TritonError, InferenceError, KeyError):
+            alone = _answer(server, served_as, version, one, evidence)[0]
+            if _is_alike(alone, evidence.outputs[evidence.output][row]):
+                summary = f"Wrong alone: only its batches agree with version {version}. A cap would make that worse."
+                wrong = replace(result, verdict=Verdict.WRONG, summary=summary, provisional=False, unproven=False)
+                checks = tuple(replace(each, safe_batch_size=None) for each in result.checks)
+                return replace(wrong, safe_batch_size=None, sizes_wrong=(1,), checks=checks)
+            # Unless it has the same fault.
+            if _is_alike(alone, evidence.expected[evidence.output][row]) and _is_alike(
+                alone, _answer(server, served_as, version, evidence.inputs, evidence)[row]
+            ):
+                return replace(result, unproven=False)
+    return result
+
+
+def _answer(server: TritonServer, name: str, version: str, inputs: Tensors, evidence: Evidence) -> Array:
+    return decode(server.infer(encode(name, version, inputs)))[evidence.output]
+
+
+def _is_alike(one: Array, other: Array) -> bool:
+    error = row_error(other, one)
+    return error.whole <= _ALIKE and error.part <= 4 * _ALIKE
