@@ -9,13 +9,13 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.table import Row, markdown
-from tests.graphs import weights
-from tests.in_process import check_standin
+from tests.support.graphs import weights
+from tests.support.in_process import check_standin
 from validator.core.results import Verdict
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph
 
-_LABELS = Path(__file__).parents[1] / "tests/judge/recordings/labels.tsv"
+_LABELS = Path(__file__).parents[1] / "tests/data/recordings/labels.tsv"
 _WIDTHS = (1, 10, 512)
 """The fewer elements a row has, the less its rounding averages out."""
 

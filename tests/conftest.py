@@ -1,19 +1,21 @@
 import os
-from pathlib import Path
 
 import pytest
 
-from tests.support import NO_AUTO_COMPLETE, WatchedTriton
+from tests.support.paths import DATA, PROJECT
+from tests.support.quarantine import command
 
-OWN_CONFIGS = Path(__file__).parent / "configs"
-SHARED = Path(__file__).parents[2] / "shared"
+NOT_INHERITED = ("TRITON_VALIDATOR_", "AWS_", "AZURE_", "GOOGLE_", "GCE_")
+OWN_CONFIGS = DATA / "configs"
+SHARED = PROJECT.parent / "shared"
 
 
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path):
-    """No test may pick up the developer's settings or state."""
-    for name in [name for name in os.environ if name.startswith("TRITON_VALIDATOR_")]:
+    """No test may pick up the developer's settings, state or cloud credentials, or ask a metadata service for some."""
+    for name in [name for name in os.environ if name.startswith(NOT_INHERITED)]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 
 
@@ -24,24 +26,19 @@ def repository(tmp_path):
 
 
 @pytest.fixture
-def start_triton(repository, tmp_path):
-    """start_triton(mode, *arguments) starts a real Triton on `repository`. An update in place fails the test."""
-    started = []
+def state(tmp_path):
+    """The default state folder, as `isolated_environment` moves it."""
+    return tmp_path / "xdg-state/triton-validator"
 
-    def start(mode="none", *arguments, repository=repository, auto_complete=False):
-        arguments += (NO_AUTO_COMPLETE,) * (not auto_complete)
-        started.append(WatchedTriton(repository, tmp_path / f"triton-{len(started)}", mode, arguments))
-        return started[-1].start()
 
-    yield start
-    for triton in started:
-        triton.stop()
-    assert [name for triton in started for name in triton.updated_in_place] == []
+@pytest.fixture
+def offline(repository):
+    return lambda verb, *arguments: command(verb, "--offline", "--repository", repository, *arguments)
 
 
 @pytest.fixture(scope="session", params=["own", "public"])
 def configs(request):
-    """A collection of configs, laid out as tests/configs/README.md says."""
+    """A collection of configs, laid out as tests/data/configs/README.md says."""
     if request.param == "own":
         return OWN_CONFIGS
     if not (SHARED / "configs").is_dir():

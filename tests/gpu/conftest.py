@@ -2,10 +2,11 @@ import fcntl
 import importlib.util
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.paths import PROJECT
+from tests.support.servers import start_serve, start_triton  # noqa: F401 (fixtures)
 from validator.demo.local_triton import cache_folder
 from validator.engines.inspection import why_no_tensorrt
 from validator.engines.library import toolchain
@@ -39,8 +40,8 @@ def exported():
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (folder / "done").exists():
-                command = [sys.executable, "-m", "tests.gpu.torch_networks", folder, *stems]
-                subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)
+                command = [sys.executable, "-m", "tests.support.torch_networks", folder, *stems]
+                subprocess.run(command, cwd=PROJECT, check=True, timeout=600)
                 (folder / "done").touch()
         return folder / f"{stem}.onnx"
 

@@ -1,35 +1,22 @@
 """`serve` at its defaults on a really miscompiled SegFormer-b0, idle and beside clients. `-s` shows the figures."""
 
-import shutil
 import time
 
 import pytest
 
 from benchmarks.settling import follow
-from tests.gpu.test_serve import LIMIT, deploy, samples_of, warm
-from tests.support import connect, wait_until
+from tests.support.product import connect
+from tests.support.real_engines import LIMIT, NAME, deploy, restore, samples_of, warm
 from validator.demo.clients import fixed_samples, traffic
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.local_sidecar import LocalSidecar
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler"), pytest.mark.timeout(600)]
-NAME = "segformer.fp32"
 STARTS = [(0, True), (3, True), (3, False), (3, True), (0, True), (3, True)]
 """How many clients, and whether there is a reference. One of each kind comes first, in case time runs out."""
 PATIENCE_SECONDS = 60
 LAST_START_SECONDS = 280
 """Into the test. With the patience, that keeps it to about six minutes of a GPU host."""
-
-
-def restore(triton, server, pristine, reference):
-    """Unloaded first, since an update in place crashes the TensorRT backend."""
-    server.unload(NAME)
-    wait_until(lambda: all(model.state not in ("READY", "UNLOADING") for model in server.index()))
-    shutil.rmtree(folder := triton.repository / NAME, ignore_errors=True)
-    shutil.copytree(pristine, folder)
-    if not reference:
-        (folder / "1/model.onnx").unlink()
-    server.load(NAME)
 
 
 def describe(course, clients):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import run_cli
+from tests.support.product import run_cli
 from validator.check.arithmetic.distance import row_error
 from validator.core.errors import InferenceError
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS, build_examples, example_configs, example_options, main

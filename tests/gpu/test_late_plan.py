@@ -9,10 +9,9 @@ import pytest
 from onnx import numpy_helper
 
 from benchmarks.settling import follow
-from tests.gpu.test_beside_clients import NAME, restore
-from tests.gpu.test_serve import LIMIT, deploy, samples_of, warm
-from tests.safety.rig import limit, staying_ready
-from tests.support import connect
+from tests.support.clients import limit, staying_ready
+from tests.support.product import connect
+from tests.support.real_engines import LIMIT, NAME, deploy, restore, samples_of, warm
 from validator import check_triton
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.local_sidecar import LocalSidecar

@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import triton_to_np_dtype
 
-from tests.support import run_cli
+from tests.support.product import run_cli
 from validator.check.arithmetic.distance import row_error
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.standin import cpu_session

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.service.rig import Sidecar
+from tests.support.sidecar import Sidecar
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.engines.facts import BuildOptions, ShapeRange
 from validator.engines.isolation import call_isolated

@@ -1,25 +1,20 @@
 """The main job on real miscompiles: `serve` behind the real Triton, with the CUDA provider as the reference."""
 
 import json
-import shutil
 import subprocess
 import sys
 import time
 import urllib.request
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import tritonclient.grpc
 
 from benchmarks.settling import is_settled, served_limit
-from tests.support import client_infer, connect, wait_until
-from validator.demo.clients import fresh_samples, is_spoilt
-from validator.demo.examples import LOCAL_TRITON_ARGUMENTS, example_options
-from validator.demo.toy_model import toy_config
-from validator.engines.isolation import call_isolated
-from validator.engines.library import build_plan
+from tests.support.product import client_infer, connect, wait_until
+from tests.support.real_engines import LIMIT, deploy, samples_of, warm
+from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.triton.process import free_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faulty_compiler")]
@@ -31,21 +26,6 @@ EXPECTED = {
 }
 RIGHT_AT_FIRST = "perceptron.fp32"
 """Wrong in batches only once TensorRT-RTX has specialised its kernels, so it is warmed before `serve` starts."""
-LIMIT = 8
-LEAST_WARMING_SECONDS = 2
-
-
-def deploy(repository, source):
-    model, kind = onnx.load(source), source.stem.split(".")[1].upper()
-    row, answer = (
-        [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim[1:]]
-        for value in (model.graph.input[0], model.graph.output[0])
-    )
-    (version := repository / source.stem / "1").mkdir(parents=True)
-    config = toy_config().replace("FP32", kind).replace("[64]", str(row), 1).replace("[64]", str(answer), 1)
-    (version.parent / "config.pbtxt").write_text(config)
-    shutil.copy(source, version / "model.onnx")
-    call_isolated(build_plan, source, example_options(model), version / "model.plan", seconds=600)
 
 
 def verdicts(address):
@@ -55,32 +35,6 @@ def verdicts(address):
     except OSError:
         return {}
     return {result["name"]: result for result in results if result["reference"]}
-
-
-def samples_of(source, count):
-    """Single rows with their right answers, by ONNX Runtime on the CPU."""
-    draw, rng = fresh_samples(source.read_bytes()), np.random.default_rng(0)
-    return [draw(rng) for _ in range(count)]
-
-
-def warm(triton, name, samples, seconds=20):
-    """Sends every size until the smallest and the largest batch are wrong. Returns the sizes that were wrong last.
-
-    TensorRT-RTX specialises its kernels for each shape in the background, and only the answers show when it is done.
-    """
-    rows, truths = zip(*(samples[row % len(samples)] for row in range(LIMIT)), strict=True)
-    started = time.monotonic()
-    with tritonclient.grpc.InferenceServerClient(triton.address) as client:
-
-        def is_wrong(size):
-            answers = client_infer(client, name, np.concatenate(rows[:size]))
-            return any(map(is_spoilt, np.split(answers, size), truths))
-
-        while True:
-            wrong = list(filter(is_wrong, range(1, LIMIT + 1)))
-            elapsed = time.monotonic() - started
-            if elapsed > seconds or (elapsed > LEAST_WARMING_SECONDS and {2, LIMIT} <= set(wrong)):
-                return wrong
 
 
 def test_serve_caps_the_engines_that_are_wrong_in_batches_and_not_the_one_that_is_always_wrong(

@@ -6,8 +6,8 @@ import tritonclient.grpc
 
 from benchmarks.split import ceiling, compare
 from benchmarks.table import markdown
-from tests.gpu.test_serve import deploy, samples_of, warm
-from tests.support import client_infer
+from tests.support.product import client_infer
+from tests.support.real_engines import deploy, samples_of, warm
 from validator.demo.clients import is_spoilt
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 

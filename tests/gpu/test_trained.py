@@ -11,14 +11,14 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import ANY
 
 import pytest
 
-from tests.deploy.tools import debian_package, output_of
-from tests.support import NO_AUTO_COMPLETE, run_cli
+from tests.support.paths import PROJECT
+from tests.support.product import NO_AUTO_COMPLETE, run_cli
+from tests.support.tools import debian_package, output_of
 from validator.demo.examples import LOCAL_TRITON_ARGUMENTS
 from validator.demo.local_triton import LocalTriton, cache_folder
 from validator.engines.facts import BuildOptions, ShapeRange
@@ -94,8 +94,8 @@ def source_of(stem):
         # People reading a novel and naming playing cards.
         speech = sorted(debian_package("pocketsphinx-testdata").rglob("data/*/*.wav")) if "whisper" in stem else []
         environment = {**os.environ, "OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
-        command = [sys.executable, "-m", "tests.gpu.trained_networks", folder, stem, *speech]
-        output_of(*command, cwd=Path(__file__).parents[2], env=environment)
+        command = [sys.executable, "-m", "tests.support.trained_networks", folder, stem, *speech]
+        output_of(*command, cwd=PROJECT, env=environment)
 
     return made_once(stem, export) / "model.onnx"
 

@@ -35,7 +35,8 @@ from validator.repository.config.signatures import (
 from validator.repository.config.traits import backend_shape, uses_tensorrt
 from validator.repository.files import existing_file, reference_file, shadow_names
 from validator.repository.folder import ModelFolder
-from validator.repository.onnx_file import BadOnnx, Flaw, graph_signature, graphs_in, load_graph, why_too_new
+from validator.repository.onnx_file import BadOnnx, Flaw, graph_signature, graphs_in, load_graph
+from validator.repository.onnx_limits import why_too_new
 
 _BUILT_IN = ("", "ai.onnx", "ai.onnx.ml")
 _LOAD_SECONDS = 120

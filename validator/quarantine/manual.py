@@ -22,9 +22,10 @@ from validator.repository.files import open_repositories
 from validator.state.evidence import retired
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
+from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine, State
 from validator.state.status import belonging_to, status_of
-from validator.state.store import LockedState, Store, key_for
+from validator.state.store import LockedState, Store
 from validator.triton.server import TritonServer
 
 _PROVEN = "a report shows the engine right at full size"

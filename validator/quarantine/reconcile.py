@@ -23,8 +23,9 @@ from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.progress import pending
 from validator.state.history.recorder import Recorder
 from validator.state.journal import recover
+from validator.state.keys import key_for
 from validator.state.record import LIMITING, Quarantine, State
-from validator.state.store import LockedState, Store, key_for
+from validator.state.store import LockedState, Store
 
 
 class Reconciled(NamedTuple):

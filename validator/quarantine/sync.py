@@ -17,8 +17,9 @@ from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.policy import stale_caches
 from validator.state.history.recorder import Recorder
+from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine
-from validator.state.store import LockedState, key_for
+from validator.state.store import LockedState
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,10 @@ from validator.serve.history import without_arrays
 from validator.serve.loads import LoadTracker
 from validator.state import evidence
 from validator.state.failures import failures_in
+from validator.state.keys import key_for
 from validator.state.record import EngineRecord, State
 from validator.state.status import belonging_to
-from validator.state.store import LockedState, key_for
+from validator.state.store import LockedState
 
 
 class EngineRecords:

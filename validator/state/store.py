@@ -16,31 +16,12 @@ from typing import Any
 
 from validator.core import files as disk
 from validator.core.errors import StateBusy, StorageError
-from validator.core.settings import Settings
-from validator.repository.files import model_folder
 from validator.state import codec
-from validator.state.record import Edit, Key, Quarantine, State
+from validator.state.record import Edit, Quarantine, State
 
 _AUDIT_BYTES = 2**24
 _PRIVATE = 0o660
 """The state holds copies of configs, and some of those hold secrets."""
-
-
-def key_for(settings: Settings, model: str, known: Key | None = None) -> Key:
-    """A key remembers where it was made, so a release needs no flags to find its files."""
-    roots: dict[Path, Path] = {}
-    for root in (*settings.repository, *map(Path, known.repositories if known else ())):
-        if roots.get(root.resolve(), root.resolve()) == root.resolve():  # A link wins, since it may be repointed.
-            roots[root.resolve()] = Path(os.path.abspath(root))  # noqa: PTH100
-    if known is None:
-        folder = model_folder(list(roots.values()), model)
-        known = Key(model, str(folder.parent) if folder else "", settings.triton)
-    return replace(
-        known,
-        repository=known.repository and str(roots.get(Path(known.repository).resolve(), known.repository)),
-        repositories=tuple(map(str, roots.values())),
-        config_name=settings.model_config_name or known.config_name,
-    )
 
 
 def timestamp(seconds: float) -> str:

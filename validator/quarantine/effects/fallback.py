@@ -17,7 +17,8 @@ from validator.quarantine.rules.mitigations import filled_in, with_mitigation
 from validator.repository.config import ModelConfig
 from validator.repository.config.traits import is_onnx, model_file_name, signature_of
 from validator.repository.files import reference_file
-from validator.repository.onnx_file import BadOnnx, self_contained, why_runtime_refuses
+from validator.repository.onnx_file import BadOnnx, self_contained
+from validator.repository.onnx_limits import why_runtime_refuses
 from validator.runners.onnx import OnnxReference
 from validator.state.journal import put_file, remove_temporaries
 from validator.state.record import COPY_NAME, Mitigation, Quarantine

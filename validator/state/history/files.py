@@ -18,8 +18,9 @@ from validator.core.stored import from_plain, to_plain
 from validator.state.history.episode import Episode
 from validator.state.history.format_1 import episode_from
 from validator.state.history.recorder import Probes
+from validator.state.keys import key_for
 from validator.state.record import Key
-from validator.state.store import Store, key_for
+from validator.state.store import Store
 
 log = logging.getLogger(__name__)
 

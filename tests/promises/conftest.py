@@ -1,3 +1,0 @@
-"""What users rely on. These tests know only the command line, HTTP and files, so they outlive any rewrite."""
-
-from tests.service.conftest import start_serve  # noqa: F401
