@@ -1,7 +1,6 @@
 """Repositories, clients and shortcuts for the quarantine tests."""
 
 import threading
-from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -18,10 +17,10 @@ from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
 from validator.repository.config import read_config
 from validator.serve.controller import QuarantineController
-from validator.serve.history import History
 from validator.serve.loads import LoadTracker
 from validator.serve.model_check import ModelCheck
 from validator.serve.schedule import Job
+from validator.serve.verdicts import VerdictTable
 from validator.state.failures import failures_in
 from validator.state.record import EngineRecord
 from validator.triton.server import TritonServer
@@ -46,6 +45,7 @@ class SteppedSidecar(QuarantineController):
         self.settings, self.server = settings, TritonServer(settings)
         self.loads = LoadTracker(self.server, settings)
         super().__init__(settings, self.server, self.loads)
+        self.verdicts = VerdictTable(self.loads, self)
 
     def look(self):
         again = self.sync_changed(self.server.index())
@@ -62,15 +62,15 @@ class SteppedSidecar(QuarantineController):
     def check(self, name="m"):
         """A real check of every served version. Returns what is then published of the newest."""
         self._follow_loads()
-        histories = defaultdict(History)
-        self.take(Job(name, routine=False), histories)
+        self.verdicts.histories.clear()
+        self.take(Job(name, routine=False))
         self.loads.recount()
-        return self.describe(name, [history.checked for history in histories.values()])[-1]
+        return self.describe(name, [history.checked for history in self.verdicts.histories.values()])[-1]
 
-    def take(self, turn, histories):
+    def take(self, job):
         """Returns whether the model can wait for a whole interval."""
         parts = self.settings, self.server, self, self.loads, RaisingErrorLog()
-        check = ModelCheck(*parts, histories, turn, lambda _: None, nullcontext())
+        check = ModelCheck(*parts, self.verdicts, job, lambda _: None, nullcontext())
         return check.conclude(check.probe(), {}, lambda: None)
 
     def _follow_loads(self):

@@ -192,9 +192,9 @@ class QuarantineController:
         is_plain = not (record or engines) or self._loads.is_pipeline(name)
         return tuple(checked) if is_plain else published(record, engines, checked)
 
-    def known_faults(self) -> Mapping[str, tuple[ModelResult, ...]]:
-        current = {name: [each.result for each in self.engines.current(name)] for name in self.engines.models}
-        return {name: self.describe(name, results) for name, results in current.items() if results}
+    def known_faults(self, name: str) -> tuple[ModelResult, ...]:
+        """For a model that has no check of its own to show."""
+        return self.describe(name, [each.result for each in self.engines.current(name)])
 
     def statuses(self) -> Mapping[str, QuarantineStatus]:
         statuses = {name: status_of(record) for name, record in self.quarantines.items()}
@@ -215,9 +215,9 @@ class QuarantineController:
         return record is not None and (record.holds_engine or record.desired.phase == "forced")
 
     def holds_back(self, name: str) -> bool:
-        record = self._record(name)
-        unloaded = record and record.action == "unload" and not record.status.awaiting_check
-        return bool(unloaded and record and record.status.effect == "served") or name.startswith(COPY_PREFIX)
+        if (record := self._record(name)) is None or record.action != "unload":
+            return name.startswith(COPY_PREFIX)
+        return record.status.effect == "served" and not record.status.awaiting_check
 
     def _sync(self, name: str, wait: float) -> None:
         item = self._item(name)

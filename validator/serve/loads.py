@@ -164,8 +164,11 @@ class LoadTracker:
         self._doubted = {engine.key for engines in self.engines.values() for engine in engines}
 
     def is_current(self, engine: LoadedModel) -> bool:
-        key = engine.key
-        return key not in self._reloaded and key not in self._doubted and engine.load in self.serials(key[0])
+        return not self.may_have_reloaded(engine.key) and engine.load in self.serials(engine.model.name)
+
+    def may_have_reloaded(self, key: VersionKey) -> bool:
+        """Since the last look."""
+        return key in self._reloaded or key in self._doubted
 
     def identify(self, name: str) -> tuple[LoadedModel, ...]:
         """A model's engines with their hashes, which take too long to find for every model at once."""
@@ -176,7 +179,7 @@ class LoadTracker:
         return next((engine for engine in self.engines.get(key[0], ()) if engine.key == key), None)
 
     def is_pipeline(self, name: str) -> bool:
-        return any(engine.model.members for engine in self.engines.get(name, ()))
+        return name in self.engines and bool(self.engines[name][0].model.members)
 
     def serials(self, name: str) -> tuple[int, ...]:
         return tuple(engine.load for engine in self.engines.get(name, ()))
@@ -195,8 +198,7 @@ class LoadTracker:
         return any(self._restamped(engine).may_be_replaced(self._settings) for engine in engines) if engines else None
 
     def has_reloaded(self, name: str) -> bool:
-        """Since the last look."""
-        return not all(map(self.is_current, self.engines.get(name, ())))
+        return any(self.may_have_reloaded(engine.key) for engine in self.engines.get(name, ()))
 
     def disown(self, name: str, version: str | None = None, sha256: str | None = None) -> None:
         """Until its next load, the model or this version of it is not what lies on disk."""

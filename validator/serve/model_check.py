@@ -21,7 +21,7 @@ from validator.serve.errors import ErrorLog
 from validator.serve.history import History
 from validator.serve.loads import LoadedModel, LoadTracker
 from validator.serve.schedule import Job
-from validator.serve.verdicts import standing_verdicts
+from validator.serve.verdicts import VerdictTable
 from validator.state.evidence import had_reference, record_for
 from validator.state.failures import sizes_seen_wrong
 from validator.state.record import LIMITING
@@ -80,7 +80,7 @@ class ModelCheck:
         controller: QuarantineController,
         loads: LoadTracker,
         errors: ErrorLog,
-        histories: Mapping[tuple[str, str], History],
+        verdicts: VerdictTable,
         job: Job,
         pause: Callable[[float], None],
         lock: AbstractContextManager[object],
@@ -90,9 +90,9 @@ class ModelCheck:
         self._settings, self._server, self._controller, self._loads = settings, server, controller, loads
         self._errors, self._name, self._pause = errors, job.name, pause
         self._engines = loads.identify(job.name)
-        self._histories = {engine.model.version: histories[engine.key] for engine in self._engines}
+        self._histories = {engine.model.version: verdicts.histories[engine.key] for engine in self._engines}
         self.ensembles = {name for engine in self._engines for name in engine.ensembles}
-        self._all_histories = histories
+        self._verdicts = verdicts
         self._shadows = shadows_of(settings, job.name)
         self.cost = 0.0
         """An upper bound on the seconds that Triton computed for this job."""
@@ -171,7 +171,7 @@ class ModelCheck:
             known_wrong |= history.pipeline_fault(engine) is Verdict.BATCH_DIVERGENT
             # A pipeline shares its engines' memories, or each would take the other's probes for clients.
             parts = filter(None, (engine, *(self._loads.engine(member.key) for member in engine.model.engines)))
-            clients = {part.key: self._all_histories[part.key].clients_of(part) for part in parts}
+            clients = {part.key: self._verdicts.histories[part.key].clients_of(part) for part in parts}
             seed = history.choose_seed(engine, given, self._room_for(history))
         check = partial(self._check, engine.model, extra_sizes, clients=clients, known_wrong=known_wrong)
         result = check(seed, cache=history.answers)
@@ -233,10 +233,10 @@ class ModelCheck:
 
     def _room_for(self, history: History) -> int:
         """No served model loses its answers to another: checks go round, so evicting the oldest would never hit."""
-        for key, other in self._all_histories.items():
+        for key, other in self._verdicts.histories.items():
             if self._loads.engine(key) is None:
                 other.answers.clear()
-        taken = sum(other.answers.size for other in self._all_histories.values() if other is not history)
+        taken = sum(other.answers.size for other in self._verdicts.histories.values() if other is not history)
         return self._settings.reference_cache_bytes - taken
 
     def _require_current(self) -> None:
@@ -261,7 +261,7 @@ class ModelCheck:
 
     def _announce(self, fresh: Sequence[ModelResult]) -> None:
         checked = [self._histories[result.version].checked or result for result in fresh]
-        for result in standing_verdicts(self._name, checked, self._loads, self._controller, self._all_histories):
+        for result in self._verdicts.standing(self._name, checked):
             if finding(result) != (history := self._histories[result.version]).announced:
                 history.announced = finding(result)
                 name, version = result.name, result.version

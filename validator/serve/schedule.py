@@ -60,8 +60,10 @@ class CheckQueue:
 
     def next_job(self, now: float, busy: Collection[str] = ()) -> Job | None:
         """Changes come first, the latest foremost: it must not wait for the 200 models of a restart."""
-        self._accrue(now)
         due = sorted((slot.due, name) for name, slot in self._slots.items() if slot.due <= now and name not in busy)
+        if not due:
+            return None
+        self._accrue(now)
         changes = {name: at for _, name in due if (at := self._slots[name].changed_at) is not None}
         if changes:
             ranks = {

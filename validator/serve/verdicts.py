@@ -1,7 +1,7 @@
 """Which verdict is published for each model and version."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from validator.check.related import with_blame
@@ -11,27 +11,6 @@ from validator.serve.history import History, Totals
 from validator.serve.loads import LoadTracker, VersionKey
 from validator.serve.snapshot import ModelView
 from validator.triton.server import IndexEntry
-
-
-def standing_verdicts(
-    name: str,
-    checked: Sequence[ModelResult],
-    loads: LoadTracker,
-    controller: QuarantineController,
-    histories: Mapping[VersionKey, History],
-) -> Iterator[ModelResult]:
-    """With the findings and the quarantine of an engine, and for a pipeline with what is now known of its members."""
-
-    def own_verdict(key: VersionKey) -> ModelResult | None:
-        engine, history = loads.engine(key), histories.get(key)
-        if not (engine and history and history.checked and history.load == engine.load):
-            return None
-        (own,) = controller.describe(key[0], [history.checked])
-        return replace(own, max_batch_size=engine.model.config.max_batch_size)
-
-    for result in controller.describe(name, checked):
-        served = loads.engine((name, result.version)) if result.is_pipeline and result.verdict.faulty else None
-        yield with_blame(result, {each.name: own_verdict(each.key) for each in served.model.engines} if served else {})
 
 
 class VerdictTable:
@@ -48,33 +27,49 @@ class VerdictTable:
         for key in [key for key in self.histories if key[0] not in listed or (key[0] in serving and key not in ready)]:
             del self.histories[key]
 
+    def standing(self, name: str, checked: Sequence[ModelResult]) -> list[ModelResult]:
+        """With the findings and the quarantine of an engine, and for a pipeline with what is known of its members."""
+        return [self._blamed(each) if each.is_pipeline else each for each in self._controller.describe(name, checked)]
+
     def views(self, is_retrying: Callable[[str], bool], concerns_us: Callable[[str], bool]) -> tuple[ModelView, ...]:
-        known = {name: faults for name, faults in self._controller.known_faults().items() if concerns_us(name)}
-        unserved = {**self._loads.settled, **{result.name: (result,) for result in self.failed_loads}}
-        out_of_service = filter(self._controller.is_quarantined, known.keys() - self._loads.engines.keys())
-        for name in out_of_service:
-            in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
-            unserved[name] = (*(each for each in in_doubt if each.version), *known[name])
+        controller, unserved = self._controller, {**self._loads.settled}
+        unserved |= {result.name: (result,) for result in self.failed_loads}
+        for name in filter(concerns_us, controller.engines.models - self._loads.engines.keys()):
+            if controller.is_quarantined(name) and (known := controller.known_faults(name)):
+                in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
+                unserved[name] = (*(each for each in in_doubt if each.version), *known)
         views = {
             (result.name, result.version): ModelView(result, totals=self._totals(result))
             for results in unserved.values()
             for result in results
         }
         for name in self._loads.engines:
-            for view in self.served(name, known.get(name, ()), is_retrying(name)):
+            for view in self.served(name, is_retrying(name)):
                 views[name, view.result.version] = view
         return tuple(views[key] for key in sorted(views, key=lambda key: (key[0], int(key[1] or 0))))
 
-    def served(self, name: str, known: Sequence[ModelResult] = (), retrying: bool = False) -> Iterator[ModelView]:
-        """Until its first check, an engine shows what was `known` of its version."""
+    def served(self, name: str, retrying: bool = False) -> Iterator[ModelView]:
+        """Until its first check, an engine shows the fault that is known of its version."""
         engines = [(engine, self.histories[engine.key]) for engine in self._loads.engines.get(name, ())]
         checked = [history.checked for _, history in engines if history.checked]
-        standing = standing_verdicts(name, checked, self._loads, self._controller, self.histories)
-        shown = {result.version: result for result in (*known, *standing)}
+        known = self._controller.known_faults(name) if len(checked) < len(engines) else ()
+        shown = {result.version: result for result in (*known, *self.standing(name, checked))}
         for engine, history in engines:
             if result := shown.get(engine.model.version):
-                stale = history.load != engine.load or not self._loads.is_current(engine)
+                stale = history.load != engine.load or self._loads.may_have_reloaded(engine.key)
                 yield ModelView(result, engine, stale, retrying, self._loads.counters.get(engine.key), history.totals)
+
+    def _blamed(self, result: ModelResult) -> ModelResult:
+        served = self._loads.engine((result.name, result.version)) if result.verdict.faulty else None
+        return with_blame(result, {each.name: self._own(each.key) for each in served.model.engines} if served else {})
+
+    def _own(self, key: VersionKey) -> ModelResult | None:
+        """The verdict on a pipeline's member, if it is about the load that is served."""
+        engine, history = self._loads.engine(key), self.histories.get(key)
+        if not (engine and history and history.checked and history.load == engine.load):
+            return None
+        (own,) = self._controller.describe(key[0], [history.checked])
+        return replace(own, max_batch_size=engine.model.config.max_batch_size)
 
     def _totals(self, result: ModelResult) -> Totals:
         history = self.histories.get((result.name, result.version))

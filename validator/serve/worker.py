@@ -165,7 +165,7 @@ class Worker:
     def _start(self, job: Job) -> None:
         # A check that waits for its model may hold a reference, and `reference_gpu_memory` is for all of them together.
         settings = self._settings.model_copy(update=None if self._checks.is_idle else {"reference_provider": "cpu"})
-        parts = settings, self._server, self.controller, self._loads, self._errors, self._verdicts.histories
+        parts = settings, self._server, self.controller, self._loads, self._errors, self._verdicts
         self._exposure.before_check(job.name)
         self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 

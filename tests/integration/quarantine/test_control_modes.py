@@ -274,7 +274,7 @@ def test_a_fallback_keeps_batches_working_and_leaves_no_file(repository, start_t
             assert published.verdict is Verdict.BATCH_DIVERGENT
     assert sidecar.server.config("m").backend == "onnxruntime"
     assert all(is_right(triton, name, 8) for name in ("outer", "far"))
-    assert sidecar.known_faults()["far"][0].batch_divergence == 0.93
+    assert sidecar.known_faults("far")[0].batch_divergence == 0.93
     assert online(triton, "release", "--all", "--force")[0] == 0
     assert tree(repository) == before
     assert not is_right(triton, "far", 8)
@@ -305,7 +305,7 @@ def test_explicit_mode_unloads_again_until_a_new_engine_comes(repository, start_
 
     sidecar.observe("m", [result(repository, verdict=Verdict.WRONG)])
     assert (ready(), sidecar.holds_back("m")) == ([], True)
-    assert sidecar.known_faults()["m"][0].verdict is Verdict.WRONG
+    assert sidecar.known_faults("m")[0].verdict is Verdict.WRONG
     sidecar.server.load("outer")
     sidecar.look()
     assert (ready(), sidecar.statuses()["m"].reverts) == ([], 1)

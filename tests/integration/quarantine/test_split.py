@@ -189,7 +189,7 @@ def test_in_explicit_mode_a_new_engine_waits_for_its_release(repository, start, 
         sidecar.look()
         sidecar.server.load("m")
         sidecar.look()
-        assert (sidecar.known_faults()["m"][0].engine_sha256, weights_served(triton)) == (faulty, "old")
+        assert (sidecar.known_faults("m")[0].engine_sha256, weights_served(triton)) == (faulty, "old")
         assert version == "2" or sidecar.check().engine_sha256 == faulty
         assert "a new engine is on disk" in sidecar.statuses()["m"].detail
         assert "a new engine is on disk" in online(triton, *SPLIT)[1]

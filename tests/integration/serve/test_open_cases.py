@@ -1,7 +1,5 @@
 """The unlikely cases that one check of `serve` has no time for are tried in later ones."""
 
-from collections import defaultdict
-
 import pytest
 
 from tests.support.graphs import write_served
@@ -12,7 +10,6 @@ from validator.core.settings import Settings
 from validator.demo.standin import Fault, StandIn
 from validator.demo.toy_model import compile_graph
 from validator.serve import model_check
-from validator.serve.history import History
 from validator.serve.schedule import Job
 
 PLANE = compile_graph("g (float[n, height, width] x) => (float[n, height, width] y) { y = Tanh(x) }")
@@ -26,13 +23,13 @@ def checks(repository, start_triton, monkeypatch):
 
     def start(*faults):
         write_served(repository, "m", StandIn(PLANE, faults, length_range=(1, 700)), reference=False, limit=2, extra="")
-        triton, histories = start_triton("explicit", LOAD_ALL), defaultdict(History)
+        triton = start_triton("explicit", LOAD_ALL)
         sidecars.append(sidecar := SteppedSidecar(Settings(triton=triton.address, repository=[repository])))
 
         def check():
             sidecar.look()
-            check.can_wait.append(sidecar.take(Job("m", routine=True), histories))
-            return sidecar.describe("m", [histories["m", "1"].checked])[0]
+            check.can_wait.append(sidecar.take(Job("m", routine=True)))
+            return sidecar.describe("m", [sidecar.verdicts.histories["m", "1"].checked])[0]
 
         check.can_wait = []
         return sidecar, check

@@ -1,7 +1,6 @@
 """Which repeat checks get the same inputs again, and so start no ONNX Runtime."""
 
 import logging
-from collections import defaultdict
 from dataclasses import replace
 
 from tests.support.quarantine import CACHE, LOAD_ALL, SteppedSidecar
@@ -12,7 +11,6 @@ from validator.core.settings import Settings
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import compile_graph, toy_config, toy_onnx, write_model
 from validator.runners import onnx
-from validator.serve.history import History
 from validator.serve.schedule import Job
 
 CACHED = toy_config(extra="response_cache { enable: true }")
@@ -22,7 +20,7 @@ ROOM_FOR_ONE = 5000
 class Checks:
     def __init__(self, triton, monkeypatch, **settings):
         self.sidecar = SteppedSidecar(Settings(triton=triton.address, repository=triton.repository, **settings))
-        self.histories, self.children, start = defaultdict(History), [], onnx.start_python
+        self.histories, self.children, start = self.sidecar.verdicts.histories, [], onnx.start_python
 
         def spy(*arguments, **options):
             self.children.append(start(*arguments, **options))
@@ -35,7 +33,7 @@ class Checks:
         sidecar = self.sidecar
         self.children.clear()
         sidecar.look()
-        sidecar.take(Job(name, routine=True), self.histories)
+        sidecar.take(Job(name, routine=True))
         result = self.histories[name, "1"].checked
         assert (result.verdict, result.reference.provider[-8:]) == ("healthy", "Provider"), result.reason
         assert all(child.poll() is not None for child in self.children)

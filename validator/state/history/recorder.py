@@ -51,7 +51,9 @@ class Archive(Protocol):
 class _Model:
     """All that the recorder holds for one model."""
 
-    def __init__(self, stored: Sequence[Episode]) -> None:
+    def __init__(self, name: str, stored: Sequence[Episode], exposed: set[str]) -> None:
+        """It keeps its name in `exposed` for as long as clients can reach a size that is not known right."""
+        self._name, self._exposed = name, exposed
         self.episodes: tuple[Episode, ...] = ()
         self.saved = _gist(stored)
         self.probes: Probes = {}
@@ -77,10 +79,12 @@ class _Model:
     def put(self, old: Episode | None, *new: Episode) -> None:
         self.episodes = bounded([*(each for each in self.episodes if each is not old), *new])
         self.settled = None
-        # Derived here, since every look and every turn of the watching thread asks each model.
+        # Derived here, since every look asks each model, and the watching thread asks many times a second.
         self.is_suspect = any(each.safe_size is not None for each in self.served)
-        self.exposes = any(each.exposes for each in self.episodes)
         self.gist = _gist(self.episodes)
+        countable = (each for each in self.open if each.is_faulty and each.exposed_rows is not None)
+        self.most_exposed = {each.version: each.most_exposed for each in countable}
+        (self._exposed.add if any(each.exposes for each in self.episodes) else self._exposed.discard)(self._name)
 
     def catch_up(self) -> None:
         """With the readings that were passed over."""
@@ -96,12 +100,13 @@ class Recorder:
         self._server, self._archive = server, archive
         self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
+        self._exposed: set[str] = set()
         self._loaded_at: dict[tuple[str, str], float | None] | None = None
         """Of all that was served at the last look, with None for what was already there at the first."""
 
     def follow(self, models: Iterable[str]) -> None:
         """From the next reading on. Call it before the first probe."""
-        for name in models:
+        for name in set(models) - self._models.keys():
             self._model(name)
 
     def keep_only(self, models: set[str]) -> None:
@@ -109,6 +114,7 @@ class Recorder:
             for name in self._models.keys() - models:
                 self._save(name)
                 del self._models[name]
+                self._exposed.discard(name)
 
     def read_all(self, readings: Sequence[Statistics] | None = None, asked_at: float = 0.0) -> None:
         """Also notices what is no longer served, and what has been loaded since the last call.
@@ -241,8 +247,7 @@ class Recorder:
     def exposed_rows(self, model: str, version: str) -> int | None:
         """As last saved, so that no restart lowers it. It takes no lock, which a frozen Triton could be holding up."""
         own = self._models.get(model)
-        episode = next((each for each in own.open if each.version == version), None) if own else None
-        return episode.most_exposed if episode and episode.is_faulty and episode.exposed_rows is not None else None
+        return own.most_exposed.get(version) if own else None
 
     def impact(self, model: str, cap: int, above: Sequence[str] | None = None) -> CapImpact | None:
         """None if the cap lowers nothing, or Triton does not say. `above` has its ensembles, if they are known."""
@@ -259,14 +264,13 @@ class Recorder:
     def _model(self, name: str) -> _Model:
         with self._lock:
             if name not in self._models:
-                self._models[name] = _Model(self._archive.read(name) if self._archive else ())
+                self._models[name] = _Model(name, self._archive.read(name) if self._archive else (), self._exposed)
             return self._models[name]
 
     def _watched(self) -> list[str]:
         with self._lock:
-            exposed = {name: model for name, model in self._models.items() if model.exposes}
-        is_few = len(exposed) <= _MOST_WATCHED
-        return [name for name, model in exposed.items() if is_few or time.monotonic() < model.reloading_until]
+            is_few, now = len(self._exposed) <= _MOST_WATCHED, time.monotonic()
+            return [name for name in self._exposed if is_few or now < self._models[name].reloading_until]
 
     def _take(self, name: str, readings: list[Statistics], asked_at: float, loads: Mapping[str, Load] = {}) -> None:
         if (sent := self._server.sent.take(name, asked_at)) is None:
