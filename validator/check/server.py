@@ -10,7 +10,7 @@ from validator.check.engine import ALL_SIZES, check_engine
 from validator.check.options import USUAL, CheckOptions, ProbeEvent, ignore, new_seed
 from validator.check.related import settled_by_other_versions, with_blame, with_coverage
 from validator.core.advice import repair_command, software_versions
-from validator.core.errors import InferenceError, TritonError, TritonUnreachable, ValidatorError
+from validator.core.errors import InferenceError, TritonError, TritonTimeout, TritonUnreachable, ValidatorError
 from validator.core.memory import request_byte_limit
 from validator.core.results import GapKind, ModelResult, Report, Verdict
 from validator.core.settings import Settings
@@ -69,6 +69,7 @@ _WOULD_REBUILD = (
     "Declare `trt_profile_min_shapes`, `_opt_shapes` and `_max_shapes` for every input in its config, "
     "set `allow_rebuild: true`, or use `canary`"
 )
+_HANGS = "It did not answer in time, though Triton does. It hangs or is overloaded; if it is only slow, raise `timeout`"
 _WOULD_SPOIL = "It was not probed again, since a probe could put a client's request into a batch that is known wrong"
 
 
@@ -205,7 +206,8 @@ def check_model(
             result = check_engine(name, version, signature_of(config), runner, trusted, settings, options, warmup)
     except TritonUnreachable as error:
         server.version()  # Raises in turn, unless only this model hangs.
-        return replace(undecided, summary=str(error), errored=True, finished_at=time.time())
+        why = _HANGS if isinstance(error, TritonTimeout) else str(error)
+        return replace(undecided, summary=why, errored=True, finished_at=time.time())
     if runner.was_reloaded() or engine_sha256(files) != sha256:
         # Answers from two engines say nothing about either.
         reason = "It was reloaded or replaced during the check; check it again"

@@ -190,6 +190,7 @@ def test_one_hanging_model_does_not_stop_the_others(repository, start_triton):
     write_served(repository, "b_works", StandIn(TOY))
     report = check_triton(start_triton().address, timeout=3)
     assert [result.verdict for result in report.models] == [Verdict.INCONCLUSIVE, Verdict.HEALTHY]
+    assert report.models[0].summary.startswith("It did not answer in time, though Triton does")
 
 
 def test_load_takes_only_what_was_never_loaded(repository, start_triton):

@@ -81,7 +81,7 @@ def test_a_size_that_only_seemed_to_run_is_not_covered_by_the_cap(load):
 
 
 @pytest.mark.parametrize("load", [None, STEADY], ids=["idle", "steady"])
-def test_a_glaring_fault_does_not_hide_a_subtle_one_below_it(load):
+def test_an_obvious_fault_does_not_hide_a_subtle_one_below_it(load):
     standin = StandIn(TOY, (Fault(amount=0.02, to_size=4), Fault(from_size=5)), noise=4e-4)
     result = check_standin(standin, runner=load and Busy(standin, load, seed=0), can_contain=True)
     assert (result.verdict, result.safe_batch_size) == ("batch_divergent", 1)

@@ -115,7 +115,7 @@ class Term:
         return int(np.count_nonzero(same)), same.size
 
 
-class Tally:
+class Votes:
     """The answers at one batch size. Only their marks are kept, since outputs can be large."""
 
     def __init__(self, terms: Sequence[Term], size: int) -> None:

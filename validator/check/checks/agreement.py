@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from validator.check.arithmetic.agreement import Tally
+from validator.check.arithmetic.agreement import Votes
 from validator.check.checks.base import Asking, CheckResult, Results, need_after
 from validator.check.table import Need, Prediction, Predictions, Probe, Table
 from validator.core.results import Agreement, Evidence, Gap, Outcome
@@ -41,7 +41,7 @@ def check(predictions: Predictions, others: Sequence[CheckResult]) -> CheckResul
         return result
     size = _size_to_count(others)
     if in_batches := [row for row in predictions.rows if row.size == size]:
-        shown = _tally(predictions, in_batches, size)
+        shown = _votes(predictions, in_batches, size)
     if shown.answered < total:
         left = Gap(f"predictions on {total - shown.answered} of {total} samples", "they were not sent, or not answered")
         result = replace(result, gaps=(*result.gaps, left))
@@ -49,7 +49,7 @@ def check(predictions: Predictions, others: Sequence[CheckResult]) -> CheckResul
     return replace(result, agreement=lowest and _named(lowest))
 
 
-def _held_to(minimum: float | None, alone: Tally, total: int) -> CheckResult:
+def _held_to(minimum: float | None, alone: Votes, total: int) -> CheckResult:
     """It fails only if no missing answer could lift it, and passes only if none could sink it."""
     if not (agreements := alone.agreements()):
         return _unapplied("no sample was answered alone with a prediction to count", minimum)
@@ -78,24 +78,24 @@ def _size_to_count(results: Iterable[CheckResult]) -> int:
     return max((size for each in results if each.safe_size for size in each.sizes_wrong), default=0)
 
 
-def _alone(predictions: Predictions, only_sure: bool) -> Tally:
+def _alone(predictions: Predictions, only_sure: bool) -> Votes:
     rows = [row for row in predictions.rows if row.is_alone and (row.is_sure or not only_sure)]
-    tally, later = _tally(predictions, reversed(rows), min((row.size for row in rows), default=1)), defaultdict(list)
+    votes, later = _votes(predictions, reversed(rows), min((row.size for row in rows), default=1)), defaultdict(list)
     for row in rows:
         later[row.source].append(row)
     for source, repeats in later.items():
         for row in repeats[1:]:
-            if tally.differs(source) and not repeats[0].is_sure:
-                tally.add(source, row.marks)
-    return tally
+            if votes.differs(source) and not repeats[0].is_sure:
+                votes.add(source, row.marks)
+    return votes
 
 
-def _tally(predictions: Predictions, rows: Iterable[Prediction], size: int) -> Tally:
+def _votes(predictions: Predictions, rows: Iterable[Prediction], size: int) -> Votes:
     """The last row of each sample counts."""
-    tally, order = Tally(predictions.terms or (), size), {source: at for at, source in enumerate(predictions.sources)}
+    votes, order = Votes(predictions.terms or (), size), {source: at for at, source in enumerate(predictions.sources)}
     for row in sorted(rows, key=lambda row: order[row.source]):
-        tally.add(row.source, row.marks)
-    return tally
+        votes.add(row.source, row.marks)
+    return votes
 
 
 def _named(agreement: Agreement) -> Agreement:

@@ -76,11 +76,11 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
     if mitigation and mitigation.action == "split" and not (change.model in change.writes and change.has_successor):
         yield from following_deployments(change, mitigation, now)
     if record.desired.engines and hashes_of(change.engines):
-        lifted = record.action == "unload" or change.is_outstanding or change.file in change.reverted
-        is_new = lifted and change.are_new(change.engines)
+        is_free = record.action == "unload" or change.is_outstanding or change.file in change.reverted
+        is_new = is_free and change.are_new(change.engines)
     else:
-        lifted = _is_back(change) and bool(change.served) if record.action == "unload" else change.is_outstanding
-        is_new = lifted and change.seen.may_be_new and not record.applied.trying
+        is_free = _is_back(change) and bool(change.served) if record.action == "unload" else change.is_outstanding
+        is_new = is_free and change.seen.may_be_new and not record.applied.trying
     if is_new and not record.is_only_cache:
         yield awaiting_check(change)
 

@@ -98,16 +98,16 @@ class Diff:
         if step.model not in self.seen.served:
             return False
         served, target, record = self.seen.served[step.model].config, step.target, self.record
-        lifted = step.model == self.model and record.action in (None, "uncache")
+        is_released = step.model == self.model and record.action in (None, "uncache")
         former = (record.is_only_cache and record.applied.earlier) or record.desired.wanted
         if target.max_batch_size:
             limit_lags = served.max_batch_size != target.max_batch_size
         else:  # All that we know of a value left to Triton is that ours must be gone.
-            limit_lags = lifted and 0 < served.max_batch_size == former.limit < record.applied.original_limit
+            limit_lags = is_released and 0 < served.max_batch_size == former.limit < record.applied.original_limit
         if target.platform or target.backend:
             backend_lags = uses_tensorrt(served) != uses_tensorrt(target)
         else:
-            backend_lags = lifted and former.action == "fallback" and not uses_tensorrt(served)
+            backend_lags = is_released and former.action == "fallback" and not uses_tensorrt(served)
         backend_lags |= engine_behind(served) != engine_behind(target)
         return limit_lags or backend_lags or served.response_cache.enable != target.response_cache.enable
 

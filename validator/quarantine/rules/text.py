@@ -116,9 +116,9 @@ def origin_of(
     ):
         return Origin(original)
     if capped:
-        lifted = copy.deepcopy(served)
-        lifted.max_batch_size = original.max_batch_size or record.applied.original_limit
+        uncapped = copy.deepcopy(served)
+        uncapped.max_batch_size = original.max_batch_size or record.applied.original_limit
         if original.response_cache.enable:
-            lifted.response_cache.enable = True
-        return Origin(lifted)
+            uncapped.response_cache.enable = True
+        return Origin(uncapped)
     return Origin(served, is_foreign=True)
