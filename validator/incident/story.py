@@ -267,8 +267,16 @@ class _Story:
             )
         elif self.state == "exposed":
             yield f"Rows since our last reading, at {timestamp(episode.load.read_at)}, are not counted yet."
-        if left_out := self.exposures[1]:
+        exposures, left_out = self.exposures
+        if left_out:
             yield f"The timeline leaves out the {left_out:,} earliest times that it was exposed again."
+        contained = (usage for limit, usage in episode.by_limit.items() if not episode.is_unsafe(limit))
+        for gap in (gap for usage in contained for gap in usage.gaps):
+            if any(each.start == gap.end for each in exposures):
+                yield (
+                    f"The exposure seen at {timestamp(gap.end)} may have begun as early as our reading at "
+                    f"{timestamp(gap.start)}, since Triton gives no load time."
+                )
         if episode.split_rows:
             yield (
                 f"{episode.split_rows:,} rows went through a split that did not contain the fault. "

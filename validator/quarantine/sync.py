@@ -173,7 +173,9 @@ class Sync:
         return Synced(*reconcile(asked, self._locked, self._context))
 
     def _expect_reload(self) -> None:
+        """It will reset the statistics, and with them all trace of a load that undid the quarantine."""
         if self._recorder and not self._settings.dry_run:
+            self._recorder.read(self._name)
             self._recorder.expect_reload(self._name)
 
     def _effects(self, change: Diff) -> str:

@@ -317,6 +317,10 @@ both files were reverted and loaded while serve was down:
     quarantines:
       m:
         reverts: 2
+  incident:
+    exposed_again:
+    - end: (a time)
+      start: (a time)
   /verdicts:
     quarantines:
       m:

@@ -287,3 +287,26 @@ def test_a_wrong_engine_exposes_every_row_and_its_fallback_none(repository, star
     serve.stop()
     found = incident(serve.state_dir)
     assert (found["verdict"], counts(serve.state_dir), found["cost"]["action"]) == ("wrong", (6, 6), "fallback")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_revert_while_no_sidecar_ran_is_an_exposure_if_triton_loaded_it(
+    repository, start_triton, start_serve, is_loaded
+):
+    put_model(repository, "m", Fault())
+    triton = start_triton("explicit", LOAD_ALL)
+    send(triton, "m", 1, 8)
+    serve = start_serve(triton.address, "--repository", repository)
+    contained(serve)
+    serve.stop()
+    (repository / "m/config.pbtxt").write_text(toy_config())
+    if is_loaded:
+        triton.stop()
+        triton.start()
+        send(triton, "m", 1, 8, 8)
+    serve = start_serve(triton.address, "--repository", repository)
+    serve.wait_for(lambda: serve.metric("quarantine_reverts_total", model="m"))
+    found = contained(serve)
+    assert (len(found["exposed_again"]), counts(serve.state_dir)) == ((1, (26, 24)) if is_loaded else (0, (9, 8)))
+    assert any("may have begun" in each for each in found["unknown"]) == is_loaded

@@ -121,6 +121,14 @@ def test_each_exposure_stays_on_the_timeline(tell):
         assert words in page["html"]
 
 
+def test_an_exposure_that_began_unwatched_says_how_early_it_may_have(tell):
+    capped = then(found(), load(4.0, limit=1))
+    caveat = "seen at 1970-01-01T00:01:00Z may have begun as early as our reading at 1970-01-01T00:00:04Z"
+    assert caveat in tell(capped.reloaded(load(60.0, 8)), held("cap"))["text"]
+    for episode in (then(capped, load(60.0, 8)), capped.reloaded(load(60.0, limit=1))):
+        assert "may have begun" not in tell(episode, held("cap"))["text"]
+
+
 @pytest.mark.parametrize("exposures", [20, 200])
 def test_only_the_latest_exposures_are_kept(tell, exposures):
     episode = then(found(), *(load(10.0 + n, limit=8 if n % 2 else 1) for n in range(2 * exposures + 1)))
