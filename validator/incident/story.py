@@ -3,7 +3,9 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 from validator.core.advice import quarantine_command
@@ -17,10 +19,12 @@ from validator.state.history.files import histories, same_triton
 from validator.state.history.usage import Usage, callers_of
 from validator.state.record import LIMITING, EngineRecord, Key, Quarantine, State
 from validator.state.status import belonging_to, status_of
-from validator.state.store import Store, timestamp
+from validator.state.store import FORGET, Store, timestamp
 
 _MOST_CHANGES = 40
 _MOST_EXPOSURES = 16
+_RELEASE_SECONDS = 3
+"""The audit log has whole seconds, and the load of a release may be read a look later."""
 
 
 def find_incident(state_dir: Path, model: str, triton: str | None, version: str | None) -> Incident | None:
@@ -54,6 +58,8 @@ def find_incident(state_dir: Path, model: str, triton: str | None, version: str 
     found = record_for(findings, episode.result) if episode.result and episode.is_faulty else None
     if found and found.since < begins:
         episode = replace(episode, detected_at=found.since)
+    if not ((found and found.result.verdict.faulty) or (record and record.desired.phase != "released")):
+        episode = _ended_if_forgotten(episode, store, model)
     if (undone_at := _undone_at(episode, record, finding)) and record:
         log = (*episode.log, Event(undone_at, "engine"))
         episode = replace(episode, log=log, quarantined_at=episode.quarantined_at or record.desired.since)
@@ -79,6 +85,19 @@ def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
         return False
     mitigation = record.mitigation or record.desired.wanted
     return mitigation.action not in LIMITING or not episode.is_unsafe(mitigation.limit)
+
+
+def _ended_if_forgotten(episode: Episode, store: Store, model: str) -> Episode:
+    """The history stays open, so that a fault that is found again continues it."""
+    found_at = episode.result.finished_at if episode.result and episode.is_faulty else None
+    since = max(each or 0 for each in (episode.first_seen_at, episode.detected_at, episode.quarantined_at, found_at))
+    when = max((each["when"] for each in store.audited(model) if each["what"] == FORGET), default="")
+    if episode.safe_size is not None and not episode.ended_at and when >= timestamp(since):
+        with suppress(ValueError):
+            at = datetime.strptime(when, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+            log = tuple(each for each in episode.log if each.at < at + _RELEASE_SECONDS)
+            return replace(episode, log=log, ended_at=max(at, since, *(each.at for each in log)))
+    return episode
 
 
 def _undone_at(episode: Episode, record: Quarantine | None, finding: EngineRecord | None) -> float | None:

@@ -25,7 +25,7 @@ from validator.state.history.recorder import Recorder
 from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine, State
 from validator.state.status import belonging_to, status_of
-from validator.state.store import LockedState, Store
+from validator.state.store import FORGET, LockedState, Store
 from validator.triton.server import TritonServer
 
 _PROVEN = "a report shows the engine right at full size"
@@ -245,7 +245,7 @@ class Operator:
         return ChangeResult(record.model, planned.as_text(), tuple(notes), done, status_of(record).detail)
 
     def _forget(self, locked: LockedState, model: str) -> None:
-        locked.audit(model, "forget its findings", "by hand")
+        locked.audit(model, FORGET, "by hand")
         self._revise(locked, model, lambda _: None)
 
     def _revise(self, locked: LockedState, model: str, revise: Callable[[EngineRecord], EngineRecord | None]) -> None:

@@ -60,7 +60,8 @@ def incident_html(incident: Incident) -> str:
 def _heading(incident: Incident) -> str:
     name = f"{incident.model} v{incident.version}" if incident.version else incident.model
     verdict = incident.result.verdict if incident.result else "not checked"
-    return f"{name}: {verdict}, {_STATES[incident.state]}"
+    is_ended = incident.state == "over" and incident.ended_at
+    return f"{name}: {verdict}, {'replaced or cleared' if is_ended else _STATES[incident.state]}"
 
 
 def _engine(incident: Incident) -> str:

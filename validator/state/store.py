@@ -19,6 +19,8 @@ from validator.core.errors import StateBusy, StorageError
 from validator.state import codec
 from validator.state.record import Edit, Quarantine, State
 
+FORGET = "forget its findings"
+"""In the audit log, which alone shows that they were forgotten: `check` finds faults without storing a finding."""
 _AUDIT_BYTES = 2**24
 _PRIVATE = 0o660
 """The state holds copies of configs, and some of those hold secrets."""

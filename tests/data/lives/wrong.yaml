@@ -533,15 +533,13 @@ release m --forget:
     quarantines:
       m: (gone)
   incident:
+    ended_at: (a time)
     exposed_again:
     - end: (a time)
       start: (a time)
-    - end: null
+    - end: (a time)
       start: (a time)
-    exposed_again_at: (a time)
-    next_step: triton-validator quarantine --action fallback --state-dir /state --triton triton:8001 --repository /models m
-    next_steps:
-    - triton-validator quarantine --action fallback --state-dir /state --triton triton:8001 --repository /models m
-    - triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+    next_step: null
+    next_steps: []
     quarantine: null
-    state: exposed
+    state: over

@@ -172,3 +172,21 @@ def test_the_release_of_a_deleted_model_exposes_nobody(repository, start_triton,
     assert is_right(triton, "m", 8 if action == "split" else 1)
     found = incident(state)
     assert (found["state"], found["exposed_again"]) == ("contained", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_forgetting_ends_the_incident_until_the_fault_is_found_again(repository, start_triton, tmp_path, is_checked):
+    put_model(repository, "m", Fault())
+    triton, state = start_triton("explicit", LOAD_ALL), tmp_path / "state"
+    flags = "--triton", triton.address, "--repository", repository, "--state-dir", state
+    send(triton, "m", 1, 4)
+    assert not is_checked or command("check", *flags)[0] == 1
+    assert [command("quarantine", "m", *flags)[0], command("release", "m", "--forget", *flags)[0]] == [0, 0]
+    found = incident(state)
+    assert (found["state"], found["exposed_again_at"], found["next_step"]) == ("over", None, None)
+    assert (found["contained_at"] < found["ended_at"], counts(state)) == (True, (5, 4))
+    assert "replaced or cleared" in command("incident", "m", "--state-dir", state)[1].splitlines()[0]
+    time.sleep(1)  # The audit log has whole seconds.
+    assert command("check", *flags)[0] == 1
+    assert (incident(state)["state"], incident(state)["ended_at"]) == ("exposed", None)

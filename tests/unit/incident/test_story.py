@@ -10,14 +10,17 @@ from tests.support.incidents import FAULTY, LOAD, incident, ours, ran, seen
 from tests.support.quarantine import command, engine_record
 from validator.core.results import GapKind, Verdict
 from validator.core.settings import Settings
+from validator.quarantine.rules.policy import released
 from validator.repository.config.splitting import piece_size
 from validator.state import codec
 from validator.state.history.episode import Event, identified
 from validator.state.history.files import HistoryFiles, histories
 from validator.state.record import Applied, Desired, Key, Mitigation, Quarantine, State, Status
+from validator.state.store import Store, timestamp
 
 KEY = Key("m", "", "127.0.0.1:1")
 WRONG = replace(FAULTY, verdict=Verdict.WRONG, safe_batch_size=None)
+HEALTHY = replace(FAULTY, verdict=Verdict.HEALTHY)
 
 
 def found(result=FAULTY):
@@ -100,7 +103,7 @@ def test_with_no_record_the_mitigation_must_fit_the_fault(tell, action, result, 
 def test_a_record_that_begins_after_the_containment_gives_no_counts_and_no_times_of_its_own(tell, by_hand):
     episode = seen(load(100.0, 1, limit=1), loaded_at=100.0)
     episode = replace(episode, kept_size=1, quarantined_at=101.0) if by_hand else episode.judged(FAULTY, 101.0)
-    page = tell(episode, held("cap"), replace(FAULTY, verdict=Verdict.HEALTHY) if by_hand else FAULTY)
+    page = tell(episode, held("cap"), HEALTHY if by_hand else FAULTY)
     assert pick(page, "state detected_at partial exact") == ("contained", None if by_hand else 3.0, True, False)
     assert pick(page, "loaded_at first_seen_at contained_at client_rows exposed_rows") == (None,) * 5
     assert "Earlier rows are not counted" in page["text"]
@@ -181,6 +184,22 @@ def test_a_forced_release_that_no_reading_shows_is_not_called_contained(tell, ac
     page = tell(episode, record.with_status(effect="pending"))
     assert pick(page, "state quarantine exposed_again_at exact") == ("exposed", "released by force", 9.0, False)
     assert "at least 8" in page["text"]
+
+
+@pytest.mark.parametrize(
+    ("when", "record", "finding", "expected"),
+    [
+        (timestamp(9), None, HEALTHY, ("over", 9.0)),
+        (timestamp(9), released(held("cap")), HEALTHY, ("over", 9.0)),
+        (timestamp(9), None, FAULTY, ("contained", None)),
+        (timestamp(9), held("cap"), HEALTHY, ("contained", None)),
+        (timestamp(2), None, HEALTHY, ("contained", None)),
+        ("damaged", None, HEALTHY, ("contained", None)),
+    ],
+)
+def test_forgetting_needs_no_reading_and_ends_only_what_came_before(tell, tmp_path, when, record, finding, expected):
+    Store(tmp_path).audit({"when": when, "model": "m", "what": "forget its findings", "why": "by hand", "diff": ""})
+    assert pick(tell(then(found(), load(4.0, limit=1)), record, finding), "state ended_at") == expected
 
 
 def test_a_count_that_may_still_grow_says_when_it_was_read(tell):
