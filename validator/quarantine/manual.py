@@ -60,8 +60,8 @@ class Operator:
         self._context, self._settings = context, context.settings
         self._store = Store(context.settings.state_dir)
         self._address = context.settings.triton if context.triton else None
-        files = HistoryFiles(context.settings, writes=not context.settings.dry_run)
-        self._recorder = Recorder(context.triton.server, files) if context.triton else None
+        # Also in a dry run, whose trial request the next command would otherwise take for a client's.
+        self._recorder = Recorder(context.triton.server, HistoryFiles(context.settings)) if context.triton else None
 
     def releasable(self) -> list[str]:
         records = self._records(self._store.read())

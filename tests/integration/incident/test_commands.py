@@ -55,9 +55,9 @@ def test_from_a_check_through_a_cap_by_hand_our_probes_are_never_clients(reposit
 
     assert command("release", "m", "--force", *flags)[0] == 0
     send(triton, "m", 2, 2)
-    before = {path: path.read_bytes() for path in state.rglob("*.json*")}
+    before = {path: path.read_bytes() for path in state.glob("*.json*")}
     assert "Clients of m send 2 rows a request" in command("quarantine", "m", "--dry-run", *flags)[1]
-    assert {path: path.read_bytes() for path in state.rglob("*.json*")} == before
+    assert {path: path.read_bytes() for path in state.glob("*.json*")} == before
     again = incident(state)
     assert (again["state"], again["contained_at"]) == ("exposed", found["contained_at"])
     assert again["exposed_again_at"] > again["contained_at"]
@@ -190,3 +190,23 @@ def test_forgetting_ends_the_incident_until_the_fault_is_found_again(repository,
     time.sleep(1)  # The audit log has whole seconds.
     assert command("check", *flags)[0] == 1
     assert (incident(state)["state"], incident(state)["ended_at"]) == ("exposed", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_sidecar", [False, True])
+def test_the_request_of_a_dry_run_is_no_client_of_the_next(
+    repository, start_triton, start_serve, tmp_path, has_sidecar
+):
+    put_model(repository, "m")
+    triton, state = start_triton("explicit", LOAD_ALL), tmp_path / "state"
+    if has_sidecar:
+        serve = start_serve(triton.address, "--repository", repository)
+        serve.wait_for_verdict("m", "healthy")
+        state = serve.state_dir
+    flags = "--triton", triton.address, "--repository", repository, "--state-dir", state
+    for cap in (4, 2, 1):
+        output = command("quarantine", "m", "--max-batch-size", cap, "--dry-run", *flags)[1]
+        assert "Triton has counted no client's request" in output
+        time.sleep(1.5 * has_sidecar)  # For its next look.
+    assert (incident(state)["state"], incident(state)["quarantine"], counts(state)) == ("no_fault", None, (0, None))
+    assert command("status", "--state-dir", state)[1].strip() == "Nothing is quarantined."
