@@ -46,6 +46,22 @@ def test_two_members_of_one_ensemble_release_independently(repository, offline, 
     assert tree(repository) == before
 
 
+def test_an_unload_that_replaces_a_cap_says_only_who_loses_the_model(repository, offline):
+    write_nested(repository)
+    assert offline("quarantine", "m")[0] == 0
+    code, output = offline("quarantine", "m", "--action", "unload", "--control-mode", "none")
+    notes = ["Every request to m, inner and outer will fail, from clients and BLS callers alike."]
+    assert (code, output.splitlines()[:-1]) == (0, notes)
+
+
+def test_an_ensemble_that_another_member_holds_lower_is_not_said_to_be_lowered(repository, offline):
+    for name in "ab":
+        write_model(repository, name, FAULTY)
+    write_ensemble(repository, "both", "a", "b")
+    assert "both is lowered from 8 to 2" in offline("quarantine", "a", "--max-batch-size", 2)[1]
+    assert "both stays lowered, for another" in offline("quarantine", "b", "--max-batch-size", 4)[1]
+
+
 def test_an_ensemble_is_not_raised_above_a_member_that_someone_lowered(repository, offline):
     for name in "ab":
         write_model(repository, name, FAULTY)

@@ -97,12 +97,16 @@ def _ensemble_target(source: Source, members: list[ModelConfig], ours: bool) -> 
 
 
 def _notes(own: Step, above: list[Step], mitigation: Mitigation | None) -> tuple[str, ...]:
+    if mitigation and mitigation.action == "unload":  # The limits and caches of what is not served concern nobody.
+        *others, last = (step.model for step in (own, *above))
+        names = f"{', '.join(others)} and {last}" if others else last
+        return (f"Every request to {names} will fail, from clients and BLS callers alike.",)
     notes = []
     limit = own.target.max_batch_size
     for step in reversed(above):
         was, now = step.source.original.max_batch_size, step.target.max_batch_size
         if now < was:
-            is_ours = mitigation and mitigation.action not in ("split", "uncache")
+            is_ours = mitigation and mitigation.limit == limit == now
             verb = "is lowered" if is_ours else "stays lowered, for another of its members,"
             notes.append(f"The ensemble {step.model} {verb} from {was} to {now}.")
         elif not was and mitigation and limit == mitigation.limit > 0:
@@ -118,8 +122,6 @@ def _notes(own: Step, above: list[Step], mitigation: Mitigation | None) -> tuple
             f"Clients keep their limit of {limit}: a Python model cuts their requests to {mitigation.limit} for a "
             f"copy of the engine, {mitigation.second_name}. That needs room in /dev/shm for the tensors under way."
         )
-    if mitigation and mitigation.action == "unload":
-        notes.append(f"Every request will fail, also to {', '.join([*(s.model for s in above), 'any BLS caller'])}.")
     for step in (own, *above):
         if step.source.original.response_cache.enable and not step.target.response_cache.enable:
             notes.append(f"The response cache of {step.model} is off, since it may hold wrong answers.")
