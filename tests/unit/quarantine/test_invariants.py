@@ -393,7 +393,7 @@ class Life(RuleBasedStateMachine):
             assert (self.files(), self.triton.changes) == (files, changes)
         elif self.triton.mode == "explicit" and self.triton.changes != changes:
             records = [each for each in (record, self.record) if each]
-            actions = {each.desired.wanted.action for each in records}
+            actions = {action for each in records for action in (each.desired.wanted.action, each.action)}
             # Proof lets a release deploy an engine, and a new engine ends a split.
             may_deploy |= any(each.desired.proven for each in records)
             may_deploy |= "split" in actions and before.get("engine") != self.engines[-1] and "m" not in before
@@ -532,6 +532,19 @@ HARD_SEQUENCES = {
         life.revert("m"),
         life.restart_triton(),
         life.settle(),
+    ),
+    # A revert must be seen although it restores exactly what the last sync found.
+    "same revert twice": lambda life: (
+        life.start("explicit", "unload"),
+        life.load("m", then="look"),
+        life.load("m", then="serve"),
+    ),
+    # A fallback that cannot be put back must not count as in effect.
+    "not put back": lambda life: (
+        life.start("explicit", "fallback"),
+        life.deploy("good", with_config=True, then="serve"),
+        life.deploy("wrong", load=True, then="look"),
+        life.deploy("good", then="serve"),
     ),
 }
 

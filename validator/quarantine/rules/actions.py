@@ -56,7 +56,8 @@ class CountRevert(Action):
     """The overwritten files as they are now, so that each revert counts once."""
 
     def intent(self, record: Quarantine, now: float) -> Quarantine:
-        return record.with_applied(reverts=record.applied.reverts + 1).with_status(effect="pending")
+        counted = record.with_applied(reverts=record.applied.reverts + 1)
+        return counted.with_status(effect="pending", awaiting_check=False)
 
 
 class CopyOnnx(Action):

@@ -110,8 +110,10 @@ def _is_back(change: Diff) -> bool:
 
 
 def _is_undone(change: Diff, loads: Loads) -> bool:
-    record = change.record
-    was_served = record.status.effect == "served" and not record.applied.trying
+    record, status = change.record, change.record.status
+    # One that gave way to what might have been a new engine was undone after all.
+    gave_way = status.awaiting_check and status.effect == "pending"
+    was_served = (status.effect == "served" or gave_way) and not record.applied.trying
     if record.action == "unload":
         return was_served and _is_back(change)
     if change.by_override:

@@ -114,8 +114,6 @@ def blaming(
     """Extend it to the faulty engines and, after their last chance, to new ones that were not proved right."""
     was_awaited = is_final and record.status.awaiting_check and ran_at_full_size(record, standing)
     blamed = [each for each in standing if each.verdict.faulty or (was_awaited and not is_proof(record, each, faults))]
-    if blamed and record.status.awaiting_check and ran_at_full_size(record, standing):
-        record = record.with_status(effect="served")  # So that putting it back counts as a revert.
     if record.desired.provisional and not any(result.provisional or result.unproven for result in standing):
         record = record.with_desired(provisional=False)
     return about(record, (result.engine_sha256 for result in blamed))
