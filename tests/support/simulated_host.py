@@ -1,5 +1,6 @@
-"""A simulated clock, for files too, and a simulated `kill -9`."""
+"""A simulated clock, for files too, and a simulated `kill -9` and full disk."""
 
+import errno
 import os
 import threading
 import time
@@ -27,14 +28,14 @@ class SimulatedHost:
     def __init__(self, monkeypatch, repository):
         self._repository, self._ns, self._dates = repository, _START_NS, {}
         self._stamp, engine = files.Stamp, loads.LoadedModel
-        self.each_second = lambda: None
+        self.each_second, self.is_disk_full = lambda: None, False
         self.steps_left = None
         """How many durable steps the process may still take. None for no end."""
         for name, simulated in (("time", self.now), ("monotonic", self.now), ("sleep", self.sleep)):
             monkeypatch.setattr(time, name, _on_this_thread(simulated, getattr(time, name)))
         monkeypatch.setattr(loads, "LoadedModel", lambda *given, **more: engine(*given, **more, seen_at=self.now()))
         monkeypatch.setattr(files, "Stamp", self._dated)
-        monkeypatch.setattr(os, "fsync", lambda _: self.step())
+        monkeypatch.setattr(os, "fsync", lambda _: self._fsync())
         # A process that is killed runs no `finally`.
         monkeypatch.setattr(os, "utime", self._while_alive(os.utime))
         monkeypatch.setattr(Path, "unlink", self._while_alive(Path.unlink))
@@ -66,6 +67,11 @@ class SimulatedHost:
         """The newest date in each of its entries."""
         with os.scandir(folder) as entries:
             return {each.name: max(self._dates_of(each)) for each in entries}
+
+    def _fsync(self):
+        self.step()
+        if self.is_disk_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _dates_of(self, entry):
         yield files.stamp(entry).changed_ns

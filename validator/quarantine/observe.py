@@ -179,4 +179,4 @@ def fingerprint(record: Quarantine, context: Context, repositories: Repositories
     broken = (file for file in ensembles.values() if file.unreadable or file.unparsed)
     files = ((path, stamp(path)) for path in paths)
     seen = *served, *entries, *broken, *files, *filter(context.is_replaced, names)
-    return hash((record.desired, record.mitigation, seen, context.may_be_new))
+    return hash((record.desired, record.mitigation, record.applied.retry_at, seen, context.may_be_new))

@@ -78,6 +78,8 @@ class EngineRecords:
                 lean = replace(without_arrays(result), capped_from=None)
                 record = evidence.after_check(known, self._as_served(result), lean, self._judged_by(name), reloaded)
                 served += [record] if record else []
+                if known and known.sha256 and record and not record.sha256:  # It may be another, and this may return.
+                    former.append(known)
         self._set(name, [*map(evidence.retired, former), *served])
 
     def revise(self, name: str, change: Callable[[EngineRecord], EngineRecord]) -> None:

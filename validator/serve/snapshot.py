@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from validator.core.results import GapKind, ModelResult, Verdict
+from validator.repository.config.traits import uses_tensorrt
 from validator.serve.history import Totals
 from validator.serve.loads import LoadedModel, VersionKey
 from validator.state.record import Mitigation, Stale
@@ -57,15 +58,19 @@ class Snapshot:
         result, status = view.result, self.quarantines.get(view.result.name)
         if not result.verdict.faulty or result.is_pipeline:
             return False
-        if view.engine is None or (status and status.in_effect and status.action in ("fallback", "unload")):
-            return True
+        is_proven = not (result.unproven or result.has_gap(GapKind.OPEN))
+        is_curable = result.verdict is Verdict.BATCH_DIVERGENT and is_proven
+        if view.engine is None:
+            # A split answers for a new version with its copy of the old engine.
+            return is_curable or not (status and status.action == "split" and (status.in_effect or status.pending))
+        if status and status.in_effect and status.action == "fallback":
+            return not uses_tensorrt(view.engine.model.config)
         if view.stale and view.engine.sha256 not in (None, result.engine_sha256):
             return False  # Another engine, of which the cap may cure nothing.
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)
         # A split that is served holds, even while a new engine waits for its release.
         is_settled = view.engine.model.config.name != result.name or not (status and status.pending)
-        is_proven = not (result.unproven or result.has_gap(GapKind.OPEN))
-        return result.verdict is Verdict.BATCH_DIVERGENT and capped and is_settled and is_proven
+        return is_curable and capped and is_settled
 
     def why_not_ready(self) -> str | None:
         if self.triton_error:

@@ -13,14 +13,14 @@ _MOST_RETIRED = 256
 
 
 def record_for(records: Iterable[EngineRecord], result: ModelResult) -> EngineRecord | None:
-    """By hash, and by version where either has none."""
+    """By hash, or else by version where either has none."""
 
     def is_about(record: EngineRecord) -> bool:
         if record.sha256 and result.engine_sha256:
             return record.sha256 == result.engine_sha256
         return record.version == result.version and (record.current or not record.sha256)
 
-    return next(filter(is_about, records), None)
+    return min(filter(is_about, records), key=lambda record: record.sha256 != result.engine_sha256, default=None)
 
 
 def after_check(

@@ -30,7 +30,7 @@ from hypothesis.stateful import (
 from tests.support.quarantine import ensemble_config, tree
 from tests.support.simulated_host import Killed, SimulatedHost
 from tests.support.simulated_triton import SimulatedTriton
-from validator.core.errors import Refused, Rejected, TritonError
+from validator.core.errors import Refused, Rejected, StorageError, TritonError
 from validator.core.files import file_sha256
 from validator.core.results import ModelResult, ReferenceInfo, Verdict
 from validator.core.settings import Settings
@@ -59,6 +59,8 @@ from validator.state.status import status_of
 from validator.state.store import Store
 
 SAFE, FULL, LAST_VERSION = 2, 8, 4
+ONE_WRITE_NS = 10**7
+"""The files of one deployment are dated in any order within this time."""
 ONNX = toy_onnx()
 ACTIONS = st.sampled_from(["cap", "split", "fallback", "unload"])
 MODES = st.sampled_from(["explicit", "poll", "none", "explicit"])
@@ -126,6 +128,10 @@ class SteppedWorker(Worker):
         if ended := self._checks.take_ended():
             self._conclude(*ended)
 
+    @property
+    def is_retrying(self):
+        return any(item.problem for item in self.controller._items.values())
+
     def forget_fingerprints(self):
         for item in self.controller._items.values():
             item.fingerprint = None
@@ -139,6 +145,7 @@ class Life(RuleBasedStateMachine):
         self.repository.mkdir()
         self.triton = None
         self.serial, self.known_faulty, self.lucky = itertools.count(1), set(), False
+        self.unsaved = set()
 
     def teardown(self):
         self.monkeypatch.undo()
@@ -172,7 +179,9 @@ class Life(RuleBasedStateMachine):
         patch, add_check = self.monkeypatch.setattr, QuarantineController.add_check
 
         def noting_faults(controller, name, fresh):
-            self.known_faulty.update(self.probed for result in fresh if result.verdict.faulty)
+            found = {self.probed for result in fresh if result.verdict.faulty}
+            self.unsaved |= found - self.known_faulty if self.host.is_disk_full else set()
+            self.known_faulty |= found
             add_check(controller, name, fresh)
 
         patch(model_check, "check_model", self.check_model)
@@ -247,6 +256,11 @@ class Life(RuleBasedStateMachine):
         """Then loads fail, and changes are rolled back."""
         self.triton.is_full = is_full
 
+    @rule(is_full=SELDOM)
+    def fill_the_disk(self, is_full):
+        """Then nothing can be recorded, and so nothing is changed."""
+        self.host.is_disk_full = is_full
+
     @rule(is_noticed=st.booleans(), then=THEN)
     def restart_triton(self, is_noticed=True, then="nothing"):
         if is_noticed:
@@ -258,6 +272,8 @@ class Life(RuleBasedStateMachine):
     @rule(dry_run=SELDOM, then=THEN)
     def restart_sidecar(self, dry_run=False, then="nothing"):
         self.dry_run = dry_run
+        saved = {each.sha256 for each in self.store.read().engines}
+        self.known_faulty -= {engine for engine in self.unsaved if sha256(engine) not in saved}
         self.worker = SteppedWorker(self.settings.model_copy(update={"dry_run": dry_run}), self.triton)
         self.go_on(then)
 
@@ -300,14 +316,14 @@ class Life(RuleBasedStateMachine):
 
     @rule()
     def settle(self):
-        """Left to itself the sidecar contains a fault or says why not, and then looks change nothing."""
+        """Left to itself the sidecar contains a fault or says why not, and then only retries change anything."""
         self.serve()
         before = self.everything()
         self.look()
         self.worker.forget_fingerprints()
         self.look()
         after = self.everything()
-        assert after == before
+        assert after == before or self.worker.is_retrying
         engine, limit = self.served_engine()
         if engine in self.known_faulty and is_wrong(engine, limit):
             status, is_forced = self.worker.snapshot.quarantines.get("m"), self.record and not self.record.held
@@ -354,7 +370,7 @@ class Life(RuleBasedStateMachine):
         own = self.settings.model_copy(update={"dry_run": dry_run})
         state = self.store.read()
         self.avoid_the_blind_spot()
-        with self.changing(dry_run, die_after, may_deploy), suppress(Refused, Rejected):
+        with self.changing(dry_run, die_after, may_deploy), suppress(Refused, Rejected, StorageError):
             yield Operator(Context(own, TritonControl(self.triton, own)))
         assert not dry_run or self.store.read() == state
 
@@ -396,7 +412,8 @@ class Life(RuleBasedStateMachine):
             actions = {action for each in records for action in (each.desired.wanted.action, each.action)}
             # Proof lets a release deploy an engine, and a new engine ends a split.
             may_deploy |= any(each.desired.proven for each in records)
-            may_deploy |= "split" in actions and before.get("engine") != self.engines[-1] and "m" not in before
+            was_split = "m" not in before and ("split" in actions or "engine" in before)
+            may_deploy |= was_split and before.get("engine") != self.engines[-1]
             after = self.served_apart_from_limits()
             left_out = {"unload": {"m", "e", "engine"}, "fallback": {"m", "engine"}, "split": {"m"}}
             may_go = set().union(*(left_out.get(action, ()) for action in actions)) - after.keys()
@@ -407,7 +424,7 @@ class Life(RuleBasedStateMachine):
         """As documented, a sidecar that did not see the load cannot tell that plan and config were replaced since."""
         if (plan := self.replaced_plan()) and uses_tensorrt(self.triton.served["m"].config):
             dates = self.host.dates_in
-            if dates(plan.parents[1])["config.pbtxt"] >= dates(plan.parent)[plan.name]:
+            if dates(plan.parents[1])["config.pbtxt"] >= dates(plan.parent)[plan.name] - ONE_WRITE_NS:
                 self.triton.start()
 
     # What is really so.
@@ -440,7 +457,8 @@ class Life(RuleBasedStateMachine):
 
     def everything(self):
         audit = self.store.folder / "audit.jsonl"
-        return self.files(), self.triton.changes, self.store.read(), audit.exists() and audit.stat().st_size
+        logged = audit.exists() and not self.host.is_disk_full and audit.stat().st_size  # Only `fsync` fails.
+        return self.files(), self.triton.changes, self.store.read(), logged
 
     # What must hold.
 
@@ -511,6 +529,16 @@ HARD_SEQUENCES = {
         life.revert("m", then="look"),
         life.check(lucky=True),
     ),
+    # Nor may a load that could not be hashed erase what is known under the hash.
+    "hash kept": lambda life: (
+        life.start("poll", "unload", then="nothing"),
+        life.revert("m", then="serve"),
+        life.revert("m", then="look"),
+        life.check(),
+        life.quarantine("cap"),
+        life.edit_config("dynamic_batching {{}}  # {}", then="look"),
+        life.check(lucky=True),
+    ),
     # A plan that is only waiting must not be blamed for the served one, or deployed by the cap.
     "never ran": lambda life: (
         life.start("explicit", "cap", then="look"),
@@ -539,13 +567,40 @@ HARD_SEQUENCES = {
         life.load("m", then="look"),
         life.load("m", then="serve"),
     ),
-    # A fallback that cannot be put back must not count as in effect.
+    # A fallback that cannot be put back must not count as a containment.
     "not put back": lambda life: (
         life.start("explicit", "fallback"),
         life.deploy("good", with_config=True, then="serve"),
         life.deploy("wrong", load=True, then="look"),
         life.deploy("good", then="serve"),
     ),
+    # Nor may a dry run that cannot save go by the stored record.
+    "unsaved dry run": lambda life: (
+        life.start("poll", "unload"),
+        life.fill_the_disk(True),
+        life.restart_sidecar(dry_run=True),
+        life.revert("m", then="serve"),
+    ),
+    # Nor may a split that answers for a new version with its copy of a wrong engine.
+    "wrong behind a split": lambda life: (
+        life.start("explicit", "split"),
+        life.deploy("wrong", with_config=True, load=True),
+        life.restart_sidecar(then="serve"),
+        life.deploy("good", new_version=True, load=True, then="serve"),
+    ),
+    # Nor a quarantine that cannot be put back for lack of a record.
+    **{
+        f"{action} on a full disk": lambda life, action=action: (
+            life.start("explicit", action),
+            life.fill_the_disk(True),
+            life.revert("m"),
+            life.load("m", then="serve"),
+            life.fill_the_disk(False),
+            life.wait(30),
+            life.settle(),
+        )
+        for action in ("cap", "split", "fallback", "unload")
+    },
 }
 
 
