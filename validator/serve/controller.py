@@ -254,9 +254,12 @@ class QuarantineController:
         return hash((summary, name in self.stored))
 
     def _still_true(self, name: str) -> Checked | None:
-        """The check, unless another load has come, or its failures were forgotten while we waited for the lock."""
+        """The check, unless another load came, or its failures were forgotten, while we waited for the lock."""
         item, engines = self._item(name), self.engines.current(name)
-        if not (checked := item.checked) or item.loads != self._loads.serials(name) or self._loads.has_reloaded(name):
+        if not (checked := item.checked):
+            return None
+        self._loads.recount(name)
+        if item.loads != self._loads.serials(name) or self._loads.has_reloaded(name):
             return None
         if any(result.verdict.faulty for result in checked.verdicts) and not engines:
             return None

@@ -140,8 +140,10 @@ class LoadTracker:
 
     def recount(self, name: str = "") -> None:
         with unless_refused():  # A model went away during the call. The next look settles it.
-            names = {name, *(engine.model.config.name for engine in self.engines.get(name, ()))}
-            self.count([counters for each in names for counters in self._server.statistics(each)])
+            engines = self.engines.get(name, ())
+            names = {name, *(engine.model.config.name for engine in engines)}
+            self.count(statistics := [counters for each in names for counters in self._server.statistics(each)])
+            self._doubted |= {engine.key for engine in engines} - {(name, each.version) for each in statistics}
 
     def count(self, statistics: Sequence[Statistics]) -> None:
         """They must be later than any before."""

@@ -145,7 +145,7 @@ class Life(RuleBasedStateMachine):
         self.repository.mkdir()
         self.triton = None
         self.serial, self.known_faulty, self.lucky = itertools.count(1), set(), False
-        self.unsaved = set()
+        self.unsaved, self.last_seen = set(), None
 
     def teardown(self):
         self.monkeypatch.undo()
@@ -179,7 +179,8 @@ class Life(RuleBasedStateMachine):
         patch, add_check = self.monkeypatch.setattr, QuarantineController.add_check
 
         def noting_faults(controller, name, fresh):
-            found = {self.probed for result in fresh if result.verdict.faulty}
+            is_overtaken = self.record and self.record.action == "fallback" and not self.served_engine()[0]
+            found = {self.probed for result in fresh if result.verdict.faulty and not is_overtaken}
             self.unsaved |= found - self.known_faulty if self.host.is_disk_full else set()
             self.known_faulty |= found
             add_check(controller, name, fresh)
@@ -266,7 +267,7 @@ class Life(RuleBasedStateMachine):
         if is_noticed:
             self.triton.is_up = False
             self.worker.look()
-        self.triton.start()
+        self.start_triton()
         self.go_on(then)
 
     @rule(dry_run=SELDOM, then=THEN)
@@ -377,11 +378,15 @@ class Life(RuleBasedStateMachine):
     def step(self, action, die_after=None):
         if not self.worker.snapshot.versions:
             self.avoid_the_blind_spot()
+        elif self.triton.engine_of("m")[0] is not self.last_seen:
+            self.avoid_the_blind_spot(is_between_looks=True)
         before, snapshot, known = self.record, self.worker.snapshot, set(self.known_faulty)
         is_alive, changes = False, self.triton.changes
         with self.changing(self.dry_run, die_after):
             action()
             is_alive = True
+        if self.worker.snapshot is not snapshot:
+            self.last_seen = self.triton.engine_of("m")[0]
         if not is_alive:
             saved = {each.sha256 for each in self.store.read().engines}
             self.known_faulty = known | {engine for engine in self.known_faulty if sha256(engine) in saved}
@@ -420,12 +425,17 @@ class Life(RuleBasedStateMachine):
             for name in before.keys() - may_go - ({"m", "engine"} if may_deploy else set()):
                 assert after.get(name) == before[name]
 
-    def avoid_the_blind_spot(self):
-        """As documented, a sidecar that did not see the load cannot tell that plan and config were replaced since."""
+    def avoid_the_blind_spot(self, is_between_looks=False):
+        """As documented, a sidecar that did not see the load cannot always tell that the plan was replaced since."""
         if (plan := self.replaced_plan()) and uses_tensorrt(self.triton.served["m"].config):
             dates = self.host.dates_in
-            if dates(plan.parents[1])["config.pbtxt"] >= dates(plan.parent)[plan.name] - ONE_WRITE_NS:
-                self.triton.start()
+            config_at, plan_at = dates(plan.parents[1])["config.pbtxt"], dates(plan.parent)[plan.name]
+            if is_between_looks or config_at >= plan_at - ONE_WRITE_NS:
+                self.start_triton()
+
+    def start_triton(self):
+        self.host.sleep(3)  # A config that changes any sooner is taken for a poll.
+        self.triton.start()
 
     # What is really so.
 
@@ -538,6 +548,14 @@ HARD_SEQUENCES = {
         life.quarantine("cap"),
         life.edit_config("dynamic_batching {{}}  # {}", then="look"),
         life.check(lucky=True),
+    ),
+    # A check of a version that has gone must release nothing.
+    "version gone": lambda life: (
+        life.start("poll", "cap", is_told=False),
+        life.deploy("good", with_config=True, then="look"),
+        life.check(is_concluded=False),
+        life.deploy("earlier", new_version=True, then="poll"),
+        life.serve(),
     ),
     # A plan that is only waiting must not be blamed for the served one, or deployed by the cap.
     "never ran": lambda life: (
