@@ -235,7 +235,7 @@ class QuarantineController:
                 item.checked = None
                 raise
             finally:
-                self._follow_record(name, locked.state)
+                self._follow_record(name)
             self._note(name, synced, was_checked=bool(checked))
             item.checked, item.problem, item.failures = None, "", 0
             item.spoilt = set() if checked else item.spoilt
@@ -315,10 +315,9 @@ class QuarantineController:
         wanted = policy.mitigation_for(checked.verdicts, self._settings.for_model(name))
         return Inaction(why, wanted.action if wanted else None)
 
-    def _follow_record(self, name: str, state: State) -> None:
-        """`state` is as the sync left it, which a dry run may have been unable to save."""
+    def _follow_record(self, name: str) -> None:
         self._read()
-        item, record = self._item(name), self._ours(state).get(name)
+        item, record = self._item(name), self.stored.get(name)
         status, last = record and status_of(record), item.record and status_of(item.record)
         if status and status.detail and not (last and last.detail == status.detail):
             log.log(logging.WARNING if status.pending else logging.INFO, "%s: %s", name, status.detail)
@@ -375,12 +374,9 @@ class QuarantineController:
             self._state_problem = str(error)
             return
         if state is not self._state:
-            self._state, self.stored = state, self._ours(state)
+            records = belonging_to(state.quarantines, self._settings.repository, self._settings.triton)
+            self._state, self.stored = state, {record.model: record for record in records}
             self.engines.read(state)
-
-    def _ours(self, state: State) -> dict[str, Quarantine]:
-        records = belonging_to(state.quarantines, self._settings.repository, self._settings.triton)
-        return {record.model: record for record in records}
 
     def _record(self, name: str) -> Quarantine | None:
         return self._items[name].record if name in self._items else None

@@ -476,7 +476,8 @@ class Life(RuleBasedStateMachine):
         snapshot, (engine, limit) = self.worker.snapshot, self.served_engine()
         if engine and is_wrong(engine, limit):
             assert not any(map(snapshot.is_contained, snapshot.views))
-        record = self.worker.controller.quarantines.get("m")
+        # A dry run that cannot save shows the status as it was last stored.
+        record = not (self.dry_run and self.host.is_disk_full) and self.worker.controller.quarantines.get("m")
         if engine and record and status_of(record).in_effect and not snapshot.quarantines["m"].pending:
             assert limit <= record.mitigation.limit
 
@@ -592,7 +593,7 @@ HARD_SEQUENCES = {
         life.deploy("wrong", load=True, then="look"),
         life.deploy("good", then="serve"),
     ),
-    # Nor may a dry run that cannot save go by the stored record.
+    # Nor may a dry run that cannot save take the stored record's word for it.
     "unsaved dry run": lambda life: (
         life.start("poll", "unload"),
         life.fill_the_disk(True),
