@@ -527,6 +527,22 @@ HARD_SEQUENCES = {
         life.start("explicit", "split"),
         life.deploy("bad", new_version=True, with_config=True, load=True, then="serve"),
     ),
+    # Nor because of a rollback that is over.
+    "old split after a rollback": lambda life: (
+        life.start("explicit", "split", then="nothing"),
+        life.deploy("bad", then="serve"),
+        life.deploy("bad", load=True, then="serve"),
+        life.deploy("earlier", with_config=True),
+        life.load("e", then="serve"),
+    ),
+    # A split must not deploy a waiting version, even one that the quarantine is about.
+    "split of a waiting version": lambda life: (
+        life.start("explicit", "cap", then="nothing"),
+        life.quarantine("cap"),
+        life.deploy("bad", load=True),
+        life.deploy("earlier", new_version=True),
+        life.quarantine("split"),
+    ),
     # A faulty engine whose folder went before it was hashed must not pass the gate.
     "no hash": lambda life: (
         life.start("none", "cap"),

@@ -46,8 +46,11 @@ def require_splittable(change: Diff) -> ConfigFile:
     for config in (change.file.source.original, *([change.served.config] if change.served else [])):
         if feature := _indivisible(config):
             raise Refused(f"its requests cannot be cut into rows: {feature}. Use another action")
-    if change.seen.mode == "explicit" and change.served and change.origins[change.model].is_foreign:
-        raise Refused(f"Triton serves it with another config than {change.file.path}; load that one, or use `cap`")
+    if change.seen.mode == "explicit" and change.served:
+        if change.origins[change.model].is_foreign:
+            raise Refused(f"Triton serves it with another config than {change.file.path}; load that one, or use `cap`")
+        if (coming := hashes_of(change.seen.engines)) and coming.isdisjoint(change.engines.values()):
+            raise Refused("a split would deploy the version that waits on disk; load that one, or use `cap`")
     if not re.fullmatch(r"[\w.-]+", change.model, re.ASCII):
         raise Refused("Triton's Python backend takes only names of ASCII letters, digits, `_`, `.` and `-`. Use `cap`")
     require_python(change)
@@ -60,7 +63,8 @@ def following_deployments(change: Diff, split: Mitigation, now: float) -> Iterat
         return
     if change.has_successor:
         yield Reject(change.model, "a new engine was deployed, which the split would hide")
-    if change.seen.engines != split.hashes and now >= change.record.applied.retry_at:
+    applied = change.record.applied
+    if change.seen.engines != split.hashes and not (applied.obstacle and now < applied.retry_at):
         yield Resplit(change.model)
 
 
