@@ -139,11 +139,15 @@ class LoadTracker:
         return changed
 
     def recount(self, name: str = "") -> None:
-        with unless_refused():  # A model went away during the call. The next look settles it.
-            engines = self.engines.get(name, ())
-            names = {name, *(engine.model.config.name for engine in engines)}
-            self.count(statistics := [counters for each in names for counters in self._server.statistics(each)])
-            self._doubted |= {engine.key for engine in engines} - {(name, each.version) for each in statistics}
+        """Of one model, or of all. What has gone is in doubt until the next look."""
+        engines = self.engines.get(name, ())
+        wanted = {(engine.model.config.name, engine.model.version): engine.key for engine in engines}
+        statistics: list[Statistics] = []
+        for each in {name, *(behind for behind, _ in wanted)}:
+            with unless_refused():
+                statistics += self._server.statistics(each)
+        self.count(statistics)
+        self._doubted |= {wanted[key] for key in wanted.keys() - {(each.name, each.version) for each in statistics}}
 
     def count(self, statistics: Sequence[Statistics]) -> None:
         """They must be later than any before."""

@@ -574,6 +574,13 @@ HARD_SEQUENCES = {
         life.deploy("earlier", new_version=True, then="poll"),
         life.serve(),
     ),
+    # Nor may a check of a split's copy that has gone publish the split as in effect.
+    "copy gone": lambda life: (
+        life.start("explicit", "split", then="nothing"),
+        life.deploy("earlier", then="serve"),
+        life.release("forget"),
+        life.check(),
+    ),
     # A plan that is only waiting must not be blamed for the served one, or deployed by the cap.
     "never ran": lambda life: (
         life.start("explicit", "cap", then="look"),
