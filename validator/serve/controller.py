@@ -294,7 +294,7 @@ class QuarantineController:
 
     def _own_view(self, name: str) -> Quarantine | None:
         stored, own = self.stored.get(name), self._record(name)
-        if stored and own and (stored.desired.phase, stored.mitigation) == (own.desired.phase, own.mitigation):
+        if stored and own and _aim(stored) == _aim(own):
             return stored.with_status(effect=own.status.effect, awaiting_check=own.status.awaiting_check)
         return stored
 
@@ -424,6 +424,10 @@ class QuarantineController:
             is_storage = isinstance(error, StorageError | OSError | BucketOutage)
             backoff = min(_RETRY_SECONDS * 2 ** min(item.failures, 16), _LONGEST_RETRY_SECONDS)
             item.due = self._clock() + (_STORAGE_RETRY_SECONDS if is_storage else backoff)
+
+
+def _aim(record: Quarantine) -> object:
+    return record.desired.since, record.desired.phase, record.mitigation
 
 
 def _of_unknown_cap(result: ModelResult, state_problem: str) -> ModelResult:

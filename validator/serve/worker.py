@@ -246,7 +246,7 @@ class Worker:
             outages=self._outages,
             stale_caches={name: each.desired.wanted.stale for name, each in stored.items() if each.is_only_cache},
             takes_load_calls=self.controller.takes_load_calls,
-            held_back=frozenset(filter(self.controller.holds_back, listed)),
+            held_back=frozenset(filter(self.controller.holds_back, listed - self._loads.engines.keys())),
             loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),
             triton_error=self._triton_error,
             versions=self._versions,

@@ -581,6 +581,21 @@ HARD_SEQUENCES = {
         life.release("forget"),
         life.check(),
     ),
+    # A release that was cut short must be finished, though the last one that we saw was just like it.
+    "second release": lambda life: (
+        life.start("explicit", "unload"),
+        life.release("force", then="look"),
+        life.quarantine("cap"),
+        life.release("force", die_after=15, then="serve"),
+        life.a_release_restores_every_byte(),
+    ),
+    # The gate must mind a model that is served against its record.
+    "served though unloaded": lambda life: (
+        life.start("explicit", "unload"),
+        life.fill_the_disk(True),
+        life.deploy("good", load=True, then="serve"),
+        life.restart_triton(),
+    ),
     # A plan that is only waiting must not be blamed for the served one, or deployed by the cap.
     "never ran": lambda life: (
         life.start("explicit", "cap", then="look"),
