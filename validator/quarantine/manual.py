@@ -223,7 +223,9 @@ class Operator:
         """The operator has been told, so nothing stays pending but a rollback that is still under way."""
         if before:
             obstacle = "" if record.mitigation else before.applied.obstacle
-            locked.put(replace(record, desired=before.desired).with_applied(obstacle=obstacle))
+            record = replace(record, desired=before.desired).with_applied(obstacle=obstacle)
+            # The rollback of a change that overtook a release also undoes that release.
+            locked.put(policy.attempting(record, None) if record.mitigation and not record.held else record)
         elif observe(record, locked.state, self._context).writes:
             locked.put(policy.released(record))
         else:

@@ -376,10 +376,11 @@ class Life(RuleBasedStateMachine):
         assert not dry_run or self.store.read() == state
 
     def step(self, action, die_after=None):
+        version, _ = self.triton.engine_of("m")
         if not self.worker.snapshot.versions:
             self.avoid_the_blind_spot()
-        elif self.triton.engine_of("m")[0] is not self.last_seen:
-            self.avoid_the_blind_spot(is_between_looks=True)
+        elif version is not self.last_seen or (version and not version.executions and self.triton.mode != "explicit"):
+            self.avoid_the_blind_spot(is_fresh=True)
         before, snapshot, known = self.record, self.worker.snapshot, set(self.known_faulty)
         is_alive, changes = False, self.triton.changes
         with self.changing(self.dry_run, die_after):
@@ -425,12 +426,12 @@ class Life(RuleBasedStateMachine):
             for name in before.keys() - may_go - ({"m", "engine"} if may_deploy else set()):
                 assert after.get(name) == before[name]
 
-    def avoid_the_blind_spot(self, is_between_looks=False):
+    def avoid_the_blind_spot(self, is_fresh=False):
         """As documented, a sidecar that did not see the load cannot always tell that the plan was replaced since."""
         if (plan := self.replaced_plan()) and uses_tensorrt(self.triton.served["m"].config):
             dates = self.host.dates_in
             config_at, plan_at = dates(plan.parents[1])["config.pbtxt"], dates(plan.parent)[plan.name]
-            if is_between_looks or config_at >= plan_at - ONE_WRITE_NS:
+            if is_fresh or config_at >= plan_at - ONE_WRITE_NS:
                 self.start_triton()
 
     def start_triton(self):
@@ -587,6 +588,14 @@ HARD_SEQUENCES = {
         life.release("force", then="look"),
         life.quarantine("cap"),
         life.release("force", die_after=15, then="serve"),
+        life.a_release_restores_every_byte(),
+    ),
+    # So must one that a rejected quarantine overtook.
+    "overtaken release": lambda life: (
+        life.start("poll", "unload", is_told=False),
+        life.fill_the_gpu(True),
+        life.release("forget"),
+        life.quarantine("split"),
         life.a_release_restores_every_byte(),
     ),
     # The gate must mind a model that is served against its record.
