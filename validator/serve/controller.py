@@ -242,7 +242,7 @@ class QuarantineController:
             if synced.requeue_after is not None:
                 item.due = self._clock() + synced.requeue_after
                 item.fingerprint = self._fingerprint(name)  # Or our own change ends the wait.
-            elif item.record != record:
+            elif not record == synced.record == item.record:
                 item.fingerprint = None  # It is of the time before our change, which a revert would bring back.
 
     def _fingerprint(self, name: str) -> int | None:

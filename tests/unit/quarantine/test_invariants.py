@@ -536,6 +536,15 @@ HARD_SEQUENCES = {
         life.deploy("earlier", with_config=True),
         life.load("e", then="serve"),
     ),
+    # Nor while a new split waits to be tried again.
+    "old split before a retry": lambda life: (
+        life.start("explicit", "split", then="nothing"),
+        life.deploy("bad", load=True, then="serve"),
+        life.deploy("wrong", with_config=True, load=True),
+        life.deploy("bad", then="look"),
+        life.deploy("earlier", then="serve"),
+        life.deploy("earlier", load=True, then="serve"),
+    ),
     # A split must not deploy a waiting version, even one that the quarantine is about.
     "split of a waiting version": lambda life: (
         life.start("explicit", "cap", then="nothing"),
@@ -646,6 +655,8 @@ HARD_SEQUENCES = {
         life.fill_the_disk(True),
         life.restart_sidecar(dry_run=True),
         life.revert("m", then="serve"),
+        life.fill_the_disk(False),
+        life.look(),
     ),
     # Nor may a split that answers for a new version with its copy of a wrong engine.
     "wrong behind a split": lambda life: (

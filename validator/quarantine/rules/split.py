@@ -57,15 +57,19 @@ def require_splittable(change: Diff) -> ConfigFile:
     return change.file
 
 
-def following_deployments(change: Diff, split: Mitigation, now: float) -> Iterator[Action]:
+def following_deployments(change: Diff, split: Mitigation, now: float) -> Iterator[Action | Done]:
     """The splitter serves only the engines that were copied."""
     if _hides_an_engine(change, split) or not hashes_of(change.seen.engines):
         return
     if change.has_successor:
         yield Reject(change.model, "a new engine was deployed, which the split would hide")
     applied = change.record.applied
-    if change.seen.engines != split.hashes and not (applied.obstacle and now < applied.retry_at):
+    if change.seen.engines == split.hashes:
+        return
+    if not (applied.obstacle and now < applied.retry_at):
         yield Resplit(change.model)
+    elif change.file and not engine_behind(change.file.source.current):
+        yield pending(change, "The split has a copy of another engine, so it is not put back.", applied.retry_at - now)
 
 
 def awaiting_release(change: Diff) -> Iterator[Done]:
