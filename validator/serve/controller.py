@@ -242,7 +242,7 @@ class QuarantineController:
             if synced.requeue_after is not None:
                 item.due = self._clock() + synced.requeue_after
                 item.fingerprint = self._fingerprint(name)  # Or our own change ends the wait.
-            elif not record == synced.record == item.record:
+            elif item.record != record:
                 item.fingerprint = None  # It is of the time before our change, which a revert would bring back.
 
     def _fingerprint(self, name: str) -> int | None:
@@ -386,7 +386,7 @@ class QuarantineController:
 
     @contextmanager
     def _locked(self, wait: float) -> Iterator[LockedState]:
-        """Evidence is saved first, so that no failure to act loses it. A dry run can do without saving."""
+        """Evidence is saved first, so that no failure to act loses it. A dry run need not save its evidence."""
         with ExitStack() as stack:
             try:
                 locked = stack.enter_context(changing(self._store, wait))
@@ -395,7 +395,9 @@ class QuarantineController:
             except StorageError as error:
                 if not self._settings.dry_run or isinstance(error, StateBusy):
                     raise
-                yield UnsavedState(self._store, self._store.read())
+                yield (unsaved := UnsavedState(self._store, stored := self._store.read()))
+                if unsaved.state.quarantines != stored.quarantines:
+                    raise
                 return
             yield locked
             self.engines.save(locked)

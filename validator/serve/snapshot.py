@@ -65,8 +65,8 @@ class Snapshot:
             return is_curable or not (status and status.action == "split" and (status.in_effect or status.pending))
         if status and status.in_effect and status.action == "fallback":
             return not uses_tensorrt(view.engine.model.config)
-        if view.stale and view.engine.sha256 not in (None, result.engine_sha256):
-            return False  # Another engine, of which the cap may cure nothing.
+        if view.stale and view.engine.sha256 != result.engine_sha256:
+            return False  # It may be another engine, of which the cap may cure nothing.
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)
         # A split that is served holds, even while a new engine waits for its release.
         is_settled = view.engine.model.config.name != result.name or not (status and status.pending)

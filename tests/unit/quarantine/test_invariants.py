@@ -477,8 +477,7 @@ class Life(RuleBasedStateMachine):
         snapshot, (engine, limit) = self.worker.snapshot, self.served_engine()
         if engine and is_wrong(engine, limit):
             assert not any(map(snapshot.is_contained, snapshot.views))
-        # A dry run that cannot save shows the status as it was last stored.
-        record = not (self.dry_run and self.host.is_disk_full) and self.worker.controller.quarantines.get("m")
+        record = self.worker.controller.quarantines.get("m")
         if engine and record and status_of(record).in_effect and not snapshot.quarantines["m"].pending:
             assert limit <= record.mitigation.limit
 
@@ -621,6 +620,13 @@ HARD_SEQUENCES = {
     ),
     # An unchecked engine must not inherit `contained`.
     "stale contained": lambda life: (life.start("explicit", "cap"), life.deploy("wrong", load=True, then="look")),
+    # Nor one that is not hashed yet.
+    "stale contained without hash": lambda life: (
+        life.start("explicit", "unload"),
+        life.deploy("bad", load=True, then="look"),
+        life.deploy("wrong", load=True),
+        life.quarantine("cap", then="serve"),
+    ),
     # A sync that rehearses a mitigation must still reconcile the record.
     "dry run": lambda life: (
         life.start("none", "fallback", then="nothing"),
