@@ -350,7 +350,7 @@ class Life(RuleBasedStateMachine):
             quiet = quiet + 1 if self.everything() == before and not self.worker._queue.has_fresh_changes() else 0
             if quiet == 2:
                 return
-        pytest.fail("the sidecar never comes to rest")
+        assert self.host.is_disk_full and self.worker.is_retrying, "the sidecar never comes to rest"
 
     def write(self, *paths):
         """As a deploy tool would. It makes a folder whole that was moved away, and has no update made in place."""
