@@ -147,7 +147,8 @@ class LoadTracker:
             with unless_refused():
                 statistics += self._server.statistics(each)
         self.count(statistics)
-        self._doubted |= {wanted[key] for key in wanted.keys() - {(each.name, each.version) for each in statistics}}
+        gone = wanted.keys() - {(each.name, each.version) for each in statistics}
+        self._doubted.update(wanted[key] for key in gone if key in self._counted)
 
     def count(self, statistics: Sequence[Statistics]) -> None:
         """They must be later than any before."""

@@ -27,6 +27,7 @@ from validator.core.errors import TritonError
 from validator.core.results import Verdict
 from validator.demo.standin import StandIn
 from validator.demo.toy_model import toy_config, toy_onnx, write_model
+from validator.repository.config import read_config
 
 NESTED = ("m", "inner", "outer")
 
@@ -118,6 +119,20 @@ def test_a_repository_that_we_may_not_write_gets_an_override_and_a_patch(reposit
     assert online(triton, "release", "m", "--force")[0] == 0
     assert served(sidecar.server, "m", "outer") == [8, 8]
     assert tree(repository) == before
+
+
+@pytest.mark.parametrize(("action", "limits"), [("cap", [1]), ("unload", [])])
+def test_a_revert_before_the_next_look_is_undone_each_time(repository, start_triton, watch, action, limits):
+    write_model(repository, "m", FAULTY)
+    sidecar = watch(start_triton("explicit", LOAD_ALL), edit_files=False, defaults={"on_batch_divergent": action})
+    sidecar.check()
+    original = read_config(repository / "m/config.pbtxt")
+    original.name = "m"
+    for reverts in (1, 2, 3):
+        sidecar.server.load("m", original)
+        sidecar.look()
+        configs = [sidecar.server.config("m", version) for version in sidecar.server.versions("m")]
+        assert ([each.max_batch_size for each in configs], sidecar.statuses()["m"].reverts) == (limits, reverts)
 
 
 def test_a_read_only_mount_gets_an_override_unasked(repository, start_triton):

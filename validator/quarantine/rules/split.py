@@ -49,7 +49,8 @@ def require_splittable(change: Diff) -> ConfigFile:
     if change.seen.mode == "explicit" and change.served:
         if change.origins[change.model].is_foreign:
             raise Refused(f"Triton serves it with another config than {change.file.path}; load that one, or use `cap`")
-        if (coming := hashes_of(change.seen.engines)) and coming.isdisjoint(change.engines.values()):
+        is_waiting = change.seen.engines.keys().isdisjoint(change.served.versions)
+        if is_waiting and (coming := hashes_of(change.seen.engines)) and coming.isdisjoint(change.engines.values()):
             raise Refused("a split would deploy the version that waits on disk; load that one, or use `cap`")
     if not re.fullmatch(r"[\w.-]+", change.model, re.ASCII):
         raise Refused("Triton's Python backend takes only names of ASCII letters, digits, `_`, `.` and `-`. Use `cap`")
