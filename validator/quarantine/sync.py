@@ -128,7 +128,7 @@ class Sync:
             # An ONNX file takes long to try, and everything else no time at all.
             retry_at = now + policy.RETRY_SECONDS * (wanted.action == "fallback")
             return replace(self._keep(asked.with_applied(obstacle=obstacle, retry_at=retry_at)), inaction=Inaction())
-        log.warning("quarantining %s: %s. %s", self._name, change.record.mitigation, self._effects(change))
+        log.warning("%s", f"quarantining {self._name}: {change.record.mitigation}. {self._effects(change)}".rstrip())
         self._expect_reload()
         record, requeue_after = apply(change.record, self._locked, self._context)
         self._locked.update(started=started)

@@ -77,6 +77,8 @@ class _Item:
     has_been_checked: bool = False
     was_replaced: bool = False
     """At the last sync, Triton served another engine than the one on disk."""
+    explicit_during: tuple[int, ...] = ()
+    """The loads under which Triton last took load calls. Asking again would reload the model's ensembles."""
     copies_tried: set[str | None] = field(default_factory=set)
 
     @property
@@ -122,7 +124,7 @@ class QuarantineController:
             self._mode.ask_once(self._triton())
             self._mode.watch(name, self._triton(), self._clock())
 
-    def sync_changed(self, index: Sequence[IndexEntry]) -> set[str]:
+    def sync_changed(self, index: Sequence[IndexEntry], publish: Callable[[], None] = lambda: None) -> set[str]:
         """Sync each model that is due, or around which something has changed. Returns those to check again."""
         self._read()
         if (self.stored or self.engines.models) and self._loads.configs.follow(index):
@@ -137,6 +139,8 @@ class QuarantineController:
             before = item.standing
             with self._guarded(name), suppress(StateBusy):
                 if self._fingerprint(name) != item.fingerprint or self._clock() >= item.due:
+                    if self.is_undone(name):
+                        publish()  # A reload can take minutes.
                     self._sync(name, wait=0)
                     self._loads.recount()
             again.update([name] * (item.standing != before))
@@ -198,6 +202,8 @@ class QuarantineController:
 
     def statuses(self) -> Mapping[str, QuarantineStatus]:
         statuses = {name: status_of(record) for name, record in self.quarantines.items()}
+        for name in filter(self.is_undone, statuses):
+            statuses[name] = replace(statuses[name], in_effect=False, pending=True)
         for name in {*self.engines.models, *statuses}:
             item, waiting = self._items.get(name), [each.inaction for each in self.engines.current(name)]
             if item and not any(each.why for each in waiting):
@@ -217,8 +223,15 @@ class QuarantineController:
     def holds_back(self, name: str) -> bool:
         if (record := self._record(name)) is None or record.action != "unload":
             return name.startswith(COPY_PREFIX)
-        is_back = name in self._loads.configs.by_name  # The record lags while it cannot be written.
-        return record.status.effect == "served" and not (record.status.awaiting_check or is_back)
+        return record.status.effect == "served" and not (record.status.awaiting_check or self.is_undone(name))
+
+    def is_undone(self, name: str) -> bool:
+        """By what Triton serves. The record lags behind that during a load, and while it cannot be written."""
+        record, served = self._record(name), self._loads.configs.by_name.get(name)
+        if not (record and record.mitigation and served and status_of(record).in_effect):
+            return False
+        is_uncapped = uses_tensorrt(served) and not record.mitigation.allows(served.max_batch_size)
+        return is_uncapped or record.action == "unload"
 
     def _sync(self, name: str, wait: float) -> None:
         item = self._item(name)
@@ -237,6 +250,7 @@ class QuarantineController:
             finally:
                 self._follow_record(name)
             self._note(name, synced, was_checked=bool(checked))
+            item.explicit_during = self._loads.serials(name) if context.mode == "explicit" else ()
             item.checked, item.problem, item.failures = None, "", 0
             item.spoilt = set() if checked else item.spoilt
             if synced.requeue_after is not None:
@@ -348,9 +362,12 @@ class QuarantineController:
         record, loads = self.stored.get(name), self._loads
         is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self.engines.of(name)
         may_be_new = bool(is_about_engine) and self._clock() < self._item(name).awaited_until
+        triton, serials = self._triton(), loads.serials(name)
+        if serials and serials == self._item(name).explicit_during and not loads.has_reloaded(name):
+            triton.explicit = True  # It cannot have restarted in another mode.
         return Context(
             self._settings,
-            self._triton(),
+            triton,
             cache(loads.is_replaced),
             loads.may_be_replaced,
             may_be_new,

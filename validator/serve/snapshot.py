@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from validator.core.results import GapKind, ModelResult, Verdict
-from validator.repository.config.traits import uses_tensorrt
 from validator.serve.history import Totals
 from validator.serve.loads import LoadedModel, VersionKey
 from validator.state.record import Mitigation, Stale
@@ -40,6 +39,8 @@ class Snapshot:
     waiting: tuple[VersionKey, ...] = ()
     """Served engines with no verdict yet."""
     quarantines: Mapping[str, QuarantineStatus] = field(default_factory=dict)
+    undone: frozenset[str] = frozenset()
+    """Models that Triton serves without their quarantine, whatever `views` still has of them."""
     overrides: Mapping[str, Mitigation] = field(default_factory=dict)
     """The quarantines that only Triton's memory holds."""
     outages: int = 0
@@ -56,7 +57,7 @@ class Snapshot:
     def is_contained(self, view: ModelView) -> bool:
         """Whether the verdict is faulty and yet no client can get a wrong answer from that engine."""
         result, status = view.result, self.quarantines.get(view.result.name)
-        if not result.verdict.faulty or result.is_pipeline:
+        if not result.verdict.faulty or result.is_pipeline or result.name in self.undone:
             return False
         is_proven = not (result.unproven or result.has_gap(GapKind.OPEN))
         is_curable = result.verdict is Verdict.BATCH_DIVERGENT and is_proven
@@ -64,7 +65,7 @@ class Snapshot:
             # A split answers for a new version with its copy of the old engine.
             return is_curable or not (status and status.action == "split" and (status.in_effect or status.pending))
         if status and status.in_effect and status.action == "fallback":
-            return not uses_tensorrt(view.engine.model.config)
+            return True
         if view.stale and view.engine.sha256 != result.engine_sha256:
             return False  # It may be another engine, of which the cap may cure nothing.
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)

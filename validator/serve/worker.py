@@ -152,7 +152,7 @@ class Worker:
 
     def _tend_quarantines(self) -> set[str]:
         with self._errors.shield("keep the quarantines in effect"):
-            return self.controller.sync_changed(self._index)
+            return self.controller.sync_changed(self._index, self._publish)
         return set()
 
     def _load(self, loader: Loader) -> None:
@@ -242,6 +242,7 @@ class Worker:
             views=tuple(map(self._exposure.counted, views)),
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
+            undone=frozenset(filter(self.controller.is_undone, quarantines)),
             overrides=_overrides(self.controller.quarantines),
             outages=self._outages,
             stale_caches={name: each.desired.wanted.stale for name, each in stored.items() if each.is_only_cache},

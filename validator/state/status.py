@@ -61,10 +61,10 @@ def _cache_note(record: Quarantine) -> str:
 def how_to_end_reverts(record: Quarantine) -> str:
     """A patch changes only configs, so it can neither take a model away nor add its files."""
     if record.action == "unload":
-        return f"stop deploying and loading {record.model} and its ensembles to end them"
+        return f"stop deploying and loading {record.model} and its ensembles to end the reverts"
     if record.mitigation and record.mitigation.adds_files:
-        return f"have your deploy tool leave {record.model} and the files that we added alone to end them"
-    return "commit `status --patch` upstream to end them"
+        return f"have your deploy tool leave {record.model} and the files that we added alone to end the reverts"
+    return "commit `status --patch` upstream to end the reverts"
 
 
 def belonging_to(entries: Iterable[_Keyed], repositories: Sequence[Path | str], triton: str | None) -> list[_Keyed]:

@@ -324,7 +324,7 @@ def test_explicit_mode_unloads_again_until_a_new_engine_comes(repository, start_
     sidecar.server.load("outer")
     sidecar.look()
     assert (ready(), sidecar.statuses()["m"].reverts) == ([], 1)
-    assert "1; stop deploying and loading m and its ensembles to end them" in command("status")[1]
+    assert "1; stop deploying and loading m and its ensembles to end the reverts" in command("status")[1]
 
     write_model(repository, "m", HEALTHY)
     sidecar.look()

@@ -724,6 +724,37 @@ def test_a_hard_sequence(life, name):
     HARD_SEQUENCES[name](life)
 
 
+@pytest.mark.parametrize("is_written", [True, False], ids=["file", "API"])
+@pytest.mark.parametrize("action", ["cap", "split", "fallback"])
+def test_an_undone_quarantine_does_not_count_while_our_load_puts_it_back(life, action, is_written):
+    life.start("explicit", action)
+    life.write(*["m/config.pbtxt"] * is_written)
+    life.triton.load("m", parse_config(life.authored["m/config.pbtxt"]))
+    load, claims = life.triton.load, []
+
+    def noting_claims(name, *more):
+        if name == "m" and life.served_engine() == (b"bad-0", FULL):
+            snapshot = life.worker.snapshot
+            claims.extend(map(snapshot.is_contained, snapshot.views))
+            claims.extend((snapshot.quarantines["m"].in_effect, status_of(life.record).in_effect))
+        load(name, *more)
+
+    life.triton.load = noting_claims
+    life.serve()
+    assert claims == [False] * 3
+    assert all(map(life.worker.snapshot.is_contained, life.worker.snapshot.views))
+
+
+def test_a_repeat_check_makes_no_load_call_to_ask_for_the_control_mode(life):
+    life.start("explicit", "split")
+    is_explicit, asked = life.triton.is_explicit, []
+    life.triton.is_explicit = lambda: asked.append(True) or is_explicit()
+    life.check()
+    assert not asked
+    life.restart_triton(is_noticed=False, then="serve")
+    assert asked
+
+
 def live(caplog, **how):
     caplog.set_level(logging.CRITICAL)
     run_state_machine_as_test(Life, settings=settings(deadline=None, suppress_health_check=list(HealthCheck), **how))

@@ -118,7 +118,8 @@ class Override(_Changing):
     newest_file: float = field(default=0.0, compare=False)
 
     def intent(self, record: Quarantine, now: float) -> Quarantine:
-        return record.with_applied(changed_at=now, newest_file=self.newest_file)
+        record = record.with_applied(changed_at=now, newest_file=self.newest_file)
+        return record.with_status(effect="pending") if self.model == record.model else record
 
 
 class Hold(Override):
