@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from validator.core.errors import BucketOutage, OtherEngine, Rejected
+from validator.core.errors import BucketOutage, OtherEngine, Refused, Rejected
 from validator.core.paths import url_of
 from validator.core.text import naming
 from validator.quarantine.effects.container import RestartFailed, restart
@@ -120,6 +120,10 @@ def reconcile(record: Quarantine, locked: LockedState, context: Context, patient
         record = _converge(record, locked, replace(context, may_be_new=False), patient).record
         if was_releasing:
             locked.put(record.with_desired(engines=blamed))
+        raise
+    except Refused as refusal:
+        if (record := locked.saved(record)).status.effect == "pending":
+            locked.put(record.with_status(detail=f"{refusal}."))
         raise
 
 

@@ -745,6 +745,19 @@ def test_an_undone_quarantine_does_not_count_while_our_load_puts_it_back(life, a
     assert all(map(life.worker.snapshot.is_contained, life.worker.snapshot.views))
 
 
+def test_the_stored_status_says_why_a_cap_cannot_be_put_back(life):
+    life.start("explicit", "cap")
+    life.revert("m")
+    life.load("m")
+    life.fill_the_gpu(True)
+    life.look()
+    assert "MemoryError" in status_of(life.record).detail
+    life.fill_the_gpu(False)
+    life.wait(30)
+    life.serve()
+    assert (status_of(life.record).in_effect, status_of(life.record).detail) == (True, "")
+
+
 def test_a_repeat_check_makes_no_load_call_to_ask_for_the_control_mode(life):
     life.start("explicit", "split")
     is_explicit, asked = life.triton.is_explicit, []
