@@ -304,6 +304,7 @@ def test_a_forced_release_does_not_cover_an_engine_that_came_later(repository, t
     sidecar.look()
     write_model(repository, "m", StandIn(toy_onnx(seed=1), faults=(Fault(),)), version=2)
     sidecar.server.load("m")
+    sidecar.look()
     later = result(repository, version="2")
     sidecar.observe("m", [first, later])
     sidecar.observe("m", [later])
