@@ -116,6 +116,14 @@ HARD_SEQUENCES = {
         life.deploy("wrong", load=True),
         life.quarantine("cap", then="serve"),
     ),
+    # The split that a fallback is to replace does not put that fallback in effect.
+    "fallback after a split": lambda life: (
+        life.start("none", "cap", is_told=False, then="nothing"),
+        life.quarantine("split"),
+        life.restart_triton(is_noticed=False),
+        life.quarantine("fallback"),
+        life.deploy("good", then="serve"),
+    ),
     # A sync that rehearses a mitigation must still reconcile the record.
     "dry run": lambda life: (
         life.start("none", "fallback", then="nothing"),

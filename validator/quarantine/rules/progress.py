@@ -29,7 +29,8 @@ def awaiting_check(change: Diff) -> Done:
         effect: Effect = "served" if record.action == "unload" else "not_loaded"
     else:
         is_capped = record.mitigation and record.mitigation.allows(served.config.max_batch_size)
-        effect = "served" if is_capped or engine_behind(served.config) else "pending"
+        is_split = record.action == "split" and engine_behind(served.config)
+        effect = "served" if is_capped or is_split else "pending"
     return Done(Status(effect, "", record.status.ensembles, awaiting_check=True))
 
 
