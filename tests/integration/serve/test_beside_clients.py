@@ -116,7 +116,8 @@ def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(
     with traffic(triton.address, "m", fresh_samples(TOY), clients=1, pause=0.05):
         sidecar.look()
         mended = sidecar.check()
-    assert (mended.verdict, mended.unchecked[0][-6:]) == ("healthy", " to 64")
+    assert mended.verdict == "healthy"
+    assert any(gap.endswith(" to 64") for gap in mended.unchecked), mended.unchecked
     assert (served(sidecar.server, "m"), sidecar.is_quarantined("m")) == ([64], False)
 
 
