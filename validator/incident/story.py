@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from validator.core.advice import quarantine_command
 from validator.core.impact import Callers
@@ -59,7 +60,7 @@ def find_incident(state_dir: Path, model: str, triton: str | None, version: str 
     if found and found.since < begins:
         episode = replace(episode, detected_at=found.since)
     if not ((found and found.result.verdict.faulty) or (record and record.desired.phase != "released")):
-        episode = _ended_if_forgotten(episode, store, model)
+        episode = _ended_if_forgotten(episode, store, key)
     if (undone_at := _undone_at(episode, record, finding)) and record:
         log = (*episode.log, Event(undone_at, "engine"))
         episode = replace(episode, log=log, quarantined_at=episode.quarantined_at or record.desired.since)
@@ -87,17 +88,23 @@ def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
     return mitigation.action not in LIMITING or not episode.is_unsafe(mitigation.limit)
 
 
-def _ended_if_forgotten(episode: Episode, store: Store, model: str) -> Episode:
+def _ended_if_forgotten(episode: Episode, store: Store, key: Key) -> Episode:
     """The history stays open, so that a fault that is found again continues it."""
     found_at = episode.result.finished_at if episode.result and episode.is_faulty else None
     since = max(each or 0 for each in (episode.first_seen_at, episode.detected_at, episode.quarantined_at, found_at))
-    when = max((each["when"] for each in store.audited(model) if each["what"] == FORGET), default="")
+    when = max((each["when"] for each in store.audited(key.model) if _forgets(each, key)), default="")
     if episode.safe_size is not None and not episode.ended_at and when >= timestamp(since):
         with suppress(ValueError):
             at = datetime.strptime(when, "%Y-%m-%dT%H:%M:%S%z").timestamp()
             log = tuple(each for each in episode.log if each.at < at + _RELEASE_SECONDS)
             return replace(episode, log=log, ended_at=max(at, since, *(each.at for each in log)))
     return episode
+
+
+def _forgets(entry: dict[str, Any], key: Key) -> bool:
+    triton = same_triton(str(entry["triton"])) if entry.get("triton") else None
+    key = replace(key, triton=same_triton(key.triton))
+    return entry["what"] == FORGET and key.belongs_to(entry.get("repositories", ()), triton)
 
 
 def _undone_at(episode: Episode, record: Quarantine | None, finding: EngineRecord | None) -> float | None:
@@ -121,7 +128,11 @@ def _changes(store: Store, model: str, story: "_Story", others: Sequence[Episode
     episode = story.episode
     since = timestamp(min(filter(None, (episode.first_seen_at, episode.detected_at, story.held_earlier)), default=0))
     later = [each.first_seen_at for each in others if episode.ended_at and each.first_seen_at >= episode.ended_at]
-    entries = (each | {"diff": _changed_lines(each["diff"])} for each in store.audited(model) if each["when"] >= since)
+    entries = (
+        {"when": each["when"], "what": each["what"], "why": each["why"], "diff": _changed_lines(each["diff"])}
+        for each in store.audited(model)
+        if each["when"] >= since
+    )
     return [entry for entry in entries if not later or entry["when"] <= timestamp(min(later))]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from validator.core.errors import Refused, Rejected, TritonUnreachable, UsageError
 from validator.core.files import require_outside
+from validator.core.paths import identity_of
 from validator.core.results import ModelResult
 from validator.core.settings import Settings
 from validator.quarantine.effects.triton import TritonControl
@@ -247,7 +248,8 @@ class Operator:
         return ChangeResult(record.model, planned.as_text(), tuple(notes), done, status_of(record).detail)
 
     def _forget(self, locked: LockedState, model: str) -> None:
-        locked.audit(model, FORGET, "by hand")
+        roots = list(map(identity_of, self._roots(locked.state, model)))
+        locked.audit(model, FORGET, "by hand", repositories=roots, triton=self._address)
         self._revise(locked, model, lambda _: None)
 
     def _revise(self, locked: LockedState, model: str, revise: Callable[[EngineRecord], EngineRecord | None]) -> None:
@@ -256,9 +258,12 @@ class Operator:
         locked.update(engines=tuple(filter(None, revised)))
 
     def _engines(self, state: State, model: str) -> list[EngineRecord]:
+        ours = belonging_to(state.engines, self._roots(state, model), self._address)
+        return [each for each in ours if each.key.model == model]
+
+    def _roots(self, state: State, model: str) -> Sequence[Path | str]:
         record = self._find(state, model)
-        roots = self._settings.repository or (record.key.repositories if record else ())
-        return [each for each in belonging_to(state.engines, roots, self._address) if each.key.model == model]
+        return self._settings.repository or (record.key.repositories if record else ())
 
     def _records(self, state: State) -> list[Quarantine]:
         return belonging_to(state.quarantines, self._settings.repository, self._address)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -86,6 +86,10 @@ class Key:
     @property
     def identity(self) -> tuple[str, str]:
         return (identity_of(self.repository) if self.repository else self.triton), self.model
+
+    def belongs_to(self, roots: Collection[str], triton: str | None) -> bool:
+        """A state folder may serve several Tritons. A key is ours by its repository's identity, or else by address."""
+        return self.identity[0] in roots if self.repository and roots else triton in (None, self.triton)
 
 
 @dataclass(frozen=True)

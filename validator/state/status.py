@@ -68,13 +68,8 @@ def how_to_end_reverts(record: Quarantine) -> str:
 
 
 def belonging_to(entries: Iterable[_Keyed], repositories: Sequence[Path | str], triton: str | None) -> list[_Keyed]:
-    """A state folder may serve several Tritons. An entry is ours by its repository, or else by its address."""
     roots = set(map(identity_of, repositories))
-    return [
-        entry
-        for entry in entries
-        if (entry.key.identity[0] in roots if entry.key.repository and roots else triton in (None, entry.key.triton))
-    ]
+    return [entry for entry in entries if entry.key.belongs_to(roots, triton)]
 
 
 def with_known_cap(result: ModelResult, record: Quarantine | None) -> ModelResult:

@@ -119,7 +119,7 @@ class Store:
                 for line in (line for line in log if name in line):
                     with suppress(ValueError, KeyError, TypeError):
                         if (entry := json.loads(line))["model"] == model:
-                            yield {key: str(entry[key]) for key in ("when", "what", "why", "diff")}
+                            yield entry | {key: str(entry[key]) for key in ("when", "what", "why", "diff")}
 
     def _hand_over(self, path: Path) -> None:
         """Root may run the first command in the sidecar's folder, and the sidecar must still read and append."""
@@ -185,10 +185,9 @@ class LockedState:
         edits = others if edit.original == edit.written else [*others, edit]
         self.update(edits=tuple(sorted(edits, key=lambda each: each.path)), journal=None)
 
-    def audit(self, model: str, what: str, why: str, diff: str = "") -> None:
-        self.store.audit(
-            {"schema": 1, "when": timestamp(time.time()), "model": model, "what": what, "why": why, "diff": diff}
-        )
+    def audit(self, model: str, what: str, why: str, diff: str = "", **more: object) -> None:
+        when = timestamp(time.time())
+        self.store.audit({"schema": 1, "when": when, "model": model, "what": what, "why": why, "diff": diff, **more})
 
     def _others(self, record: Quarantine) -> tuple[Quarantine, ...]:
         return tuple(other for other in self.state.quarantines if other.key.identity != record.key.identity)
@@ -200,5 +199,5 @@ class UnsavedState(LockedState):
     def update(self, **parts: Any) -> None:
         self.state = replace(self.state, **parts)
 
-    def audit(self, model: str, what: str, why: str, diff: str = "") -> None:
+    def audit(self, model: str, what: str, why: str, diff: str = "", **more: object) -> None:
         pass

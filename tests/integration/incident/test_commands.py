@@ -210,3 +210,18 @@ def test_the_request_of_a_dry_run_is_no_client_of_the_next(
         time.sleep(1.5 * has_sidecar)  # For its next look.
     assert (incident(state)["state"], incident(state)["quarantine"], counts(state)) == ("no_fault", None, (0, None))
     assert command("status", "--state-dir", state)[1].strip() == "Nothing is quarantined."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mounted", [True, False])
+def test_forgetting_ends_no_incident_of_another_triton(repository, start_triton, tmp_path, is_mounted):
+    put_model(repository, "m", Fault())
+    other_repository, state = shutil.copytree(repository, tmp_path / "other"), tmp_path / "state"
+    ours, other = start_triton("explicit", LOAD_ALL), start_triton("explicit", LOAD_ALL, repository=other_repository)
+
+    def flags(triton):
+        return "--triton", triton.address, "--state-dir", state, *["--repository", triton.repository] * is_mounted
+
+    assert [command("check", *flags(each))[0] for each in (ours, other)] == [1, 1]
+    assert [command("quarantine", "m", *flags(ours))[0], command("release", "m", "--forget", *flags(ours))[0]] == [0, 0]
+    assert [incident(state, "m", "--triton", each.address)["state"] for each in (ours, other)] == ["over", "exposed"]
