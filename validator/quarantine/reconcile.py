@@ -38,9 +38,9 @@ class _DidNotStart(Rejected):
 
 
 @contextmanager
-def changing(store: Store, wait: float) -> Iterator[LockedState]:
+def changing(store: Store, wait: float, dry_run: bool = False) -> Iterator[LockedState]:
     with store.locked(wait) as locked:
-        recover(locked)
+        recover(locked, dry_run)
         yield locked
 
 

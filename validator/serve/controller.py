@@ -406,7 +406,7 @@ class QuarantineController:
         """Evidence is saved first, so that no failure to act loses it. A dry run need not save its evidence."""
         with ExitStack() as stack:
             try:
-                locked = stack.enter_context(changing(self._store, wait))
+                locked = stack.enter_context(changing(self._store, wait, self._settings.dry_run))
                 self._read()
                 self.engines.save(locked)
             except StorageError as error:

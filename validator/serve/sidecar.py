@@ -47,7 +47,7 @@ def startup_problems(settings: Settings) -> list[str]:
     require_outside("--state-dir", settings.state_dir, settings.repository)
     problems = []
     try:
-        with suppress(StateBusy), changing(Store(settings.state_dir), wait=0):
+        with suppress(StateBusy), changing(Store(settings.state_dir), wait=0, dry_run=settings.dry_run):
             pass
         if settings.restart_container and not settings.dry_run:
             require_container(settings)

@@ -26,11 +26,13 @@ def journalled(locked: LockedState, intent: Intent) -> Iterator[None]:
     _record(locked, intent)
 
 
-def recover(locked: LockedState) -> None:
+def recover(locked: LockedState, dry_run: bool) -> None:
     if (intent := locked.state.journal) is None:
         return
-    path = Path(intent.edit.path)
-    remove_temporaries(locked, path, Path(intent.edit.repository))
+    path, root = Path(intent.edit.path), Path(intent.edit.repository)
+    if dry_run and _temporaries(locked, path, root):
+        return  # The write did not happen, and the journal must stay until a run may remove them.
+    remove_temporaries(locked, path, root)
     content = read_content(path)
     if as_text(content) in (intent.before, intent.edit.written):
         happened = as_text(content) == intent.edit.written
@@ -56,10 +58,9 @@ def put_file(locked: LockedState, path: Path, content: bytes | None, root: Path)
 
 
 def remove_temporaries(locked: LockedState, path: Path, root: Path) -> None:
-    for folder in (root, Path(os.path.realpath(path)).parent):
-        if (temporary := _temporary(locked, folder)).exists():
-            with explained(temporary):
-                disk.remove_file(temporary)
+    for temporary in _temporaries(locked, path, root):
+        with explained(temporary):
+            disk.remove_file(temporary)
 
 
 @contextmanager
@@ -75,6 +76,11 @@ def _record(locked: LockedState, intent: Intent) -> None:
     diff = unified_diff(name, intent.before, intent.edit.written)
     locked.audit(intent.model, f"write {intent.edit.path}", intent.why, diff)
     locked.keep_edit(intent.edit)
+
+
+def _temporaries(locked: LockedState, path: Path, root: Path) -> list[Path]:
+    folders = root, Path(os.path.realpath(path)).parent
+    return [each for folder in folders if (each := _temporary(locked, folder)).exists()]
 
 
 def _temporary(locked: LockedState, folder: Path) -> Path:

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
+from tests.support.quarantine import tree
 from tests.support.simulated_life import FULL, Life, is_wrong
 from validator.repository.config import parse_config
+from validator.serve.sidecar import startup_problems
 from validator.state.status import status_of
 
 HARD_SEQUENCES = {
@@ -240,6 +242,19 @@ def test_an_undone_quarantine_does_not_count_while_our_load_puts_it_back(life, a
     life.serve()
     assert claims == [False] * 3
     assert all(map(life.worker.snapshot.is_contained, life.worker.snapshot.views))
+
+
+@pytest.mark.parametrize("die_after", range(12))
+def test_a_dry_run_leaves_what_a_killed_command_left_to_the_next_run_that_acts(life, die_after):
+    life.start("none", "cap")
+    life.restart_sidecar(dry_run=True, then="serve")
+    life.release("force", die_after=die_after)
+    left = tree(life.repository)
+    startup_problems(life.settings.model_copy(update={"dry_run": True}))
+    life.serve()
+    assert tree(life.repository) == left
+    life.restart_sidecar(dry_run=False, then="serve")
+    assert (life.store.read().journal, list(life.repository.rglob("*.tmp"))) == (None, [])
 
 
 def test_the_stored_status_says_why_a_cap_cannot_be_put_back(life):
