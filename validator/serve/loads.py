@@ -59,8 +59,8 @@ class LoadedModel:
     """Of its ONNX file when it was deployed, which no reload of ours changes. None while that cannot be seen."""
     saw_load: bool = False
     """Otherwise we have only the disk's word that `stamps` are of its files."""
-    was_restamped: bool = False
-    """Its files changed before it had run, when no counter could show whether Triton loaded them."""
+    has_late_files: bool = False
+    """They were newer than its config when first seen, or changed before it had run and a reload could show."""
     first_executions: Mapping[int, int] = field(default_factory=dict)
     """Triton's counts when the load was seen."""
     ensembles: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class LoadedModel:
         """Whether its plan may have been, with no load that we could have seen."""
         folder = None if self.saw_load else model_folder(settings.repository, self.model.config.name)
         is_late = bool(folder and changed_after(self.stamps, config_path(folder, settings.model_config_name)))
-        return is_late or self.was_restamped
+        return is_late or self.has_late_files
 
     def has_newer_source(self, settings: Settings) -> bool:
         return self.source is not None and self.source != _source_of(settings, self.model)
@@ -252,7 +252,8 @@ class LoadTracker:
     def _engine(self, model: ServedModel, known: LoadedModel | None) -> LoadedModel:
         self._alias(model.key, model)
         if known is None or known.key in self._reloaded:
-            return replace(self._new_engine(model, known), saw_load=self._has_looked)
+            engine = replace(self._new_engine(model, known), saw_load=self._has_looked)
+            return replace(engine, has_late_files=engine.may_be_replaced(self._settings))
         if known.key in self._doubted or known.model != model:
             known = replace(known, model=model, load=next(self._loads))
         return self._restamped(known)
@@ -280,7 +281,7 @@ class LoadTracker:
         counters = self.counters.get(engine.key)
         if not (counters and counters.executions_by_size):
             # Nothing could show a reload, so take the disk's word, as at start.
-            return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles, was_restamped=True)
+            return replace(self._new_engine(engine.model, None), ensembles=engine.ensembles, has_late_files=True)
         if not engine.stamps:  # They could not be seen when it was loaded.
             if was_uploaded_after(stamps, engine.seen_at):
                 return replace(engine, stamps=stamps, disowned=True)

@@ -188,8 +188,8 @@ class Worker:
             self._queue.finish(job, check.cost, decided, time.monotonic())
             self._mention_budget()
         self._loads.recount(job.name)
-        if self.controller.quarantines.get(job.name) != before or self._loads.has_reloaded(job.name):
-            self._look()  # A quarantine may just have changed what is served.
+        if self.controller.stored.get(job.name) != before or self._loads.has_reloaded(job.name):
+            self._look()  # We, or a command, may just have changed what is served.
         else:
             self._publish()
 

@@ -170,7 +170,33 @@ HARD_SEQUENCES = {
         life.restart_sidecar(then="serve"),
         life.deploy("good", new_version=True, load=True, then="serve"),
     ),
-    # Nor a quarantine that cannot be put back for lack of a record.
+    # A splitter with larger pieces is not the split that was asked for.
+    "larger pieces": lambda life: (
+        life.start("none", "split"),
+        life.restart_triton(is_noticed=False, then="serve"),
+        life.quarantine("split", die_after=18),
+        life.deploy("bad", with_config=True, then="look"),
+    ),
+    # A check must not publish a cap that a command has released since the last look.
+    "released before a check": lambda life: (
+        life.start("explicit", "cap", is_told=False),
+        life.quarantine("split", then="serve"),
+        life.quarantine("cap", die_after=63),
+        life.check(),
+        life.release("forget"),
+        life.check(),
+    ),
+    # An edit of the config must not hide that the plan was replaced before the sidecar started.
+    **{
+        f"{action} of a waiting plan": lambda life, action=action: (
+            life.start("explicit", action, then="nothing"),
+            life.deploy("good", then="look"),
+            life.edit_config("dynamic_batching {{}}  # {}"),
+            life.settle(),
+        )
+        for action in ("cap", "split")
+    },
+    # A quarantine that cannot be put back for lack of a record must not count as contained.
     **{
         f"{action} on a full disk": lambda life, action=action: (
             life.start("explicit", action),

@@ -6,7 +6,7 @@ from validator.core.paths import url_of
 from validator.quarantine.rules.actions import SOON, Action, Done, Reject, Restart
 from validator.quarantine.rules.diff import Diff
 from validator.repository.config.marks import is_marked
-from validator.repository.config.splitting import engine_behind
+from validator.repository.config.splitting import engine_behind, piece_size
 from validator.state.record import Effect, Status
 from validator.state.store import timestamp
 
@@ -28,9 +28,9 @@ def awaiting_check(change: Diff) -> Done:
     if served is None:
         effect: Effect = "served" if record.action == "unload" else "not_loaded"
     else:
-        is_capped = record.mitigation and record.mitigation.allows(served.config.max_batch_size)
         is_split = record.action == "split" and engine_behind(served.config)
-        effect = "served" if is_capped or is_split else "pending"
+        largest = piece_size(served.config) if is_split else served.config.max_batch_size
+        effect = "served" if record.mitigation and record.mitigation.allows(largest) else "pending"
     return Done(Status(effect, "", record.status.ensembles, awaiting_check=True))
 
 
