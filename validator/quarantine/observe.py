@@ -179,4 +179,5 @@ def fingerprint(record: Quarantine, context: Context, repositories: Repositories
     broken = (file for file in ensembles.values() if file.unreadable or file.unparsed)
     files = ((path, stamp(path)) for path in paths)
     seen = *served, *entries, *broken, *files, *filter(context.is_replaced, names)
-    return hash((record.desired, record.mitigation, record.applied.retry_at, seen, context.may_be_new))
+    progress = record.applied.trying, record.applied.retry_at
+    return hash((record.desired, record.mitigation, progress, seen, context.may_be_new))

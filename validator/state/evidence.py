@@ -42,7 +42,8 @@ def after_check(
     failures, sha256 = _on_the_right_side(before, failed), seen.sha256 if reloaded else seen.sha256 or known.sha256
     if _substance(failures) == _substance(before) and sha256 == known.sha256 and not reloaded:
         return replace(known, failures=before)  # Or every check would rewrite the state.
-    seen = replace(seen, spoilt_cache=seen.spoilt_cache or known.spoilt_cache)
+    in_doubt = seen.hash_in_doubt and (known.hash_in_doubt or sha256 != known.sha256)
+    seen = replace(seen, spoilt_cache=seen.spoilt_cache or known.spoilt_cache, hash_in_doubt=in_doubt)
     return replace(seen, sha256=sha256, failures=failures, since=known.since, inaction=known.inaction)
 
 

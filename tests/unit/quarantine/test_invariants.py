@@ -186,6 +186,28 @@ HARD_SEQUENCES = {
         life.release("forget"),
         life.check(),
     ),
+    # The sidecar finishes a killed command, also one that asked for what was in effect.
+    "same again": lambda life: (
+        life.start("explicit", "unload", is_told=False, then="nothing"),
+        life.quarantine("split", then="serve"),
+        life.quarantine("split", die_after=3),
+        life.settle(),
+    ),
+    # A split that is refused must not deploy a waiting version.
+    "refused split": lambda life: (
+        life.start("explicit", "split"),
+        life.deploy("wrong", new_version=True),
+        life.release("forget", then="serve"),
+    ),
+    # A hash that is known faulty stays so, though a later load may be another engine.
+    "hash stays certain": lambda life: (
+        life.start("poll", "split", is_told=False, then="nothing"),
+        life.edit_config("dynamic_batching {{}}  # {}", then="serve"),
+        life.edit_config("dynamic_batching {{}}  # {}", then="look"),
+        life.check(),
+        life.edit_config("dynamic_batching {{}}  # {}", then="look"),
+        life.check(lucky=True),
+    ),
     # An edit of the config must not hide that the plan was replaced before the sidecar started.
     **{
         f"{action} of a waiting plan": lambda life, action=action: (

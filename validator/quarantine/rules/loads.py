@@ -163,13 +163,14 @@ class Loads:
         return self._change.coming(name, self._change.origins[name].config) != self._served[name].versions
 
     def _deploys(self, name: str) -> bool:
-        """A release may bring in the engines that it has proof for, and a new engine ends a fallback or a split."""
+        """A release may bring in the engines that it has proof for, and a new one ends a served fallback or split."""
         change, record = self._change, self._change.record
         if name != record.model or record.action not in (None, "uncache"):
             return False
         hashes = hashes_of(change.seen.engines)
         ended = record.held and record.desired.wanted.action in ("fallback", "split") and change.has_successor
-        return ended or (bool(hashes) and hashes <= set(record.desired.proven))
+        hides_it = name in self._overridden or not (change.served and uses_tensorrt(change.served.config))
+        return (ended and hides_it) or (bool(hashes) and hashes <= set(record.desired.proven))
 
     def _may_follow_disk(self, name: str) -> bool:
         """Whether a load from disk, once our edits are written, would bring only what is to be served anyway."""
