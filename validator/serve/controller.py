@@ -220,6 +220,10 @@ class QuarantineController:
         record = self._record(name)
         return record is not None and (record.holds_engine or record.desired.phase == "forced")
 
+    def awaits_check(self, name: str) -> bool:
+        """Whether its quarantine has given way to what may be a new engine."""
+        return name in self._items and self._items[name].awaited_until < math.inf
+
     def holds_back(self, name: str) -> bool:
         if (record := self._record(name)) is None or record.action != "unload":
             return name.startswith(COPY_PREFIX)

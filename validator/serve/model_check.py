@@ -142,7 +142,7 @@ class ModelCheck:
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in fresh)
         undecided |= any(result.verdict is Verdict.HEALTHY and result.has_gap(GapKind.OPEN) for result in fresh)
         in_doubt = any(each.passes for known in self._controller.engines.current(self._name) for each in known.failures)
-        return acted and not undecided and not in_doubt
+        return acted and not (undecided or in_doubt or self._controller.awaits_check(self._name))
 
     def count_error(self) -> None:
         for history in self._histories.values():

@@ -126,7 +126,8 @@ class Worker:
             return
         # Before a quarantine is mended, since that reload resets the statistics.
         self._exposure.look(self._index, self._loads.engines, statistics, asked_at)
-        again = self._tend_quarantines()
+        if again := self._tend_quarantines():
+            self._read_triton()  # The index is of the time before those changes.
         if may_load and self._loader:
             self._load(self._loader)
         changed = self._loads.look(self._index, self.controller.holds_back)

@@ -1,14 +1,17 @@
 """Random lives of a quarantine, and the sequences that once broke one of its invariants."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from tests.support.quarantine import tree
-from tests.support.simulated_life import FULL, Life, is_wrong
+from tests.support.simulated_life import FULL, SAFE, Life, is_wrong
+from validator.core.results import Verdict
 from validator.repository.config import parse_config
+from validator.serve import model_check
 from validator.serve.sidecar import startup_problems
 from validator.state.status import status_of
 
@@ -208,6 +211,11 @@ HARD_SEQUENCES = {
         life.edit_config("dynamic_batching {{}}  # {}", then="look"),
         life.check(lucky=True),
     ),
+    # The look that loads an unloaded engine must not publish it as contained.
+    "back in service": lambda life: (
+        life.start("explicit", "unload", is_told=False),
+        life.release("force", die_after=3, then="serve"),
+    ),
     # An edit of the config must not hide that the plan was replaced before the sidecar started.
     **{
         f"{action} of a waiting plan": lambda life, action=action: (
@@ -303,6 +311,25 @@ def test_a_dry_run_leaves_what_a_killed_command_left_to_the_next_run_that_acts(l
     assert tree(life.repository) == left
     life.restart_sidecar(dry_run=False, then="serve")
     assert (life.store.read().journal, list(life.repository.rglob("*.tmp"))) == (None, [])
+
+
+def test_a_new_engine_that_was_checked_before_its_quarantine_awaited_that_is_soon_checked_again(life):
+    def never_proven(*given, **more):
+        return replace(life.check_model(*given, **more), verdict=Verdict.SUSPECT)
+
+    life.start("explicit", "cap")
+    life.monkeypatch.setattr(model_check, "check_model", never_proven)
+    life.deploy("good", with_config=True, load=True)
+    with life.monkeypatch.context() as patch:  # As if the load had come between a look's sync and its reading of loads.
+        patch.setattr(life.worker, "_tend_quarantines", set)
+        life.worker.look()
+        life.wait(1)
+        life.worker.work()
+        life.worker.conclude_check()
+    assert (life.record.status.awaiting_check, life.served_engine()) == (True, (b"good-1", FULL))
+    life.wait(30)
+    life.serve()
+    assert life.served_engine() == (b"good-1", SAFE)
 
 
 def test_the_stored_status_says_why_a_cap_cannot_be_put_back(life):
