@@ -116,10 +116,10 @@ class QuarantineController:
         if is_pipeline or not (name in self.stored or self.engines.current(name) or item.spoilt):
             return
         verdicts = self.engines.standing(name, fresh)
-        is_first_try = item.awaited_until < math.inf and not item.has_been_checked
+        is_first_try = self.awaits_check(name) and not item.has_been_checked
         may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
         item.checked, item.loads = Checked(verdicts, item.spoilt, not may_try_again), self._loads.serials(name)
-        item.has_been_checked, item.due = item.awaited_until < math.inf, -math.inf
+        item.has_been_checked, item.due = self.awaits_check(name), -math.inf
         if self.engines.current(name):
             self._mode.ask_once(self._triton())
             self._mode.watch(name, self._triton(), self._clock())
