@@ -45,7 +45,7 @@ class SteppedSidecar(QuarantineController):
         self.settings, self.server = settings, TritonServer(settings)
         self.loads = LoadTracker(self.server, settings)
         super().__init__(settings, self.server, self.loads)
-        self.verdicts = VerdictTable(self.loads, self)
+        self.verdicts = VerdictTable(self.loads, self.table)
 
     def look(self):
         again = self.sync_changed(self.server.index())
@@ -57,7 +57,7 @@ class SteppedSidecar(QuarantineController):
         self.add_check(name, results)
         self.sync(name)
         self.try_private_copy(name, results, lambda copy: self._probe(copy, name))
-        return self.describe(name, results)
+        return self.table.describe(name, results)
 
     def check(self, name="m"):
         """A real check of every served version. Returns what is then published of the newest."""
@@ -65,7 +65,7 @@ class SteppedSidecar(QuarantineController):
         self.verdicts.histories.clear()
         self.take(Job(name, routine=False))
         self.loads.recount()
-        return self.describe(name, [history.checked for history in self.verdicts.histories.values()])[-1]
+        return self.table.describe(name, [history.checked for history in self.verdicts.histories.values()])[-1]
 
     def take(self, job):
         """Returns whether the model can wait for a whole interval."""

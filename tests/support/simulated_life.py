@@ -127,10 +127,10 @@ class SteppedWorker(Worker):
 
     @property
     def is_retrying(self):
-        return any(item.problem for item in self.controller._items.values())
+        return any(item.problem for item in self.controller.table.items.values())
 
     def forget_fingerprints(self):
-        for item in self.controller._items.values():
+        for item in self.controller.table.items.values():
             item.fingerprint = None
 
 
@@ -476,7 +476,7 @@ class Life(RuleBasedStateMachine):
         snapshot, (engine, limit) = self.worker.snapshot, self.served_engine()
         if engine and is_wrong(engine, limit):
             assert not any(map(snapshot.is_contained, snapshot.views))
-        record = self.worker.controller.quarantines.get("m")
+        record = self.worker.controller.table.records.get("m")
         if engine and record and status_of(record).in_effect and not snapshot.quarantines["m"].pending:
             assert limit <= record.mitigation.limit
 

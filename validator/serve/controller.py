@@ -6,9 +6,9 @@ It raises only `TritonUnreachable`, and logs the rest.
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 
 from validator.core.errors import (
@@ -27,20 +27,18 @@ from validator.quarantine.observe import Context, fingerprint
 from validator.quarantine.reconcile import changing
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules import policy
-from validator.quarantine.rules.published import published
 from validator.quarantine.sync import Checked, Sync, Synced, why_served
 from validator.repository.buckets.files import refresh
-from validator.repository.config.marks import COPY_PREFIX
 from validator.repository.config.traits import uses_tensorrt
 from validator.serve import private_copy
 from validator.serve.control_mode import ControlMode
 from validator.serve.loads import LoadTracker
-from validator.serve.records import EngineRecords
+from validator.serve.quarantines import QuarantineTable
 from validator.state.evidence import retired
 from validator.state.history.recorder import Recorder
-from validator.state.record import Inaction, Quarantine, State
-from validator.state.status import QuarantineStatus, belonging_to, how_to_end_reverts, status_of
-from validator.state.store import LockedState, Store, UnsavedState
+from validator.state.record import Quarantine
+from validator.state.status import how_to_end_reverts, status_of
+from validator.state.store import LockedState, UnsavedState
 from validator.triton.served import ServedModel
 from validator.triton.server import IndexEntry, TritonServer
 
@@ -53,38 +51,6 @@ _UNCHECKED_SECONDS = 120.0
 """How long an engine that may be new, but cannot be hashed, serves uncapped while it waits for a verdict."""
 _FILES_A_SECOND = 250
 """Any config may be edited into an ensemble above a quarantined model. With more than this, that is seen later."""
-_JUST_FOUND = "It has only just been found."
-
-
-@dataclass
-class _Item:
-    """One model in the work queue."""
-
-    record: Quarantine | None = None
-    """With how our own Triton was last seen. Sidecars of other Tritons may share the stored one."""
-    checked: Checked | None = None
-    """Until a sync has acted on it."""
-    loads: tuple[int, ...] = ()
-    """Those that `checked` is about."""
-    spoilt: set[str] = field(default_factory=set)
-    """As in `Checked`. Unlike a verdict, a later check cannot find it again."""
-    fingerprint: int | None = None
-    due: float = math.inf
-    """When to sync even though the fingerprint is the same."""
-    failures: int = 0
-    problem: str = ""
-    awaited_until: float = math.inf
-    has_been_checked: bool = False
-    was_replaced: bool = False
-    """At the last sync, Triton served another engine than the one on disk."""
-    explicit_during: tuple[int, ...] = ()
-    """The loads under which Triton last took load calls. Asking again would reload the model's ensembles."""
-    copies_tried: set[str | None] = field(default_factory=set)
-
-    @property
-    def standing(self) -> object:
-        record = self.record
-        return record and (record.desired.phase, record.mitigation, record.status.effect, record.status.awaiting_check)
 
 
 class QuarantineController:
@@ -97,63 +63,60 @@ class QuarantineController:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings, self._server, self._loads = settings, server, loads
-        self._store, self._recorder, self._clock = Store(settings.state_dir), recorder, clock
-        self._mode = ControlMode(settings)
-        self._state, self._state_problem = State(), ""
+        self._recorder, self._clock, self._mode = recorder, clock, ControlMode(settings)
         self._listed, self._listed_until = Repositories(settings.repository, settings.model_config_name), -math.inf
-        self._items: dict[str, _Item] = {}
-        self.stored: dict[str, Quarantine] = {}
-        self.engines = EngineRecords(settings, loads)
+        self.table = QuarantineTable(settings, loads)
+        self._engines = self.table.engines
 
     def add_check(self, name: str, fresh: Sequence[ModelResult]) -> None:
         """Of every served version of a model."""
-        self._read()
+        self.table.read()
         if self._serves_onnx(name):
             return
-        item, is_pipeline = self._item(name), self._loads.is_pipeline(name)
-        item.spoilt |= self.engines.spoilt_versions(name)
-        self.engines.add_check(name, () if is_pipeline else fresh)
-        if is_pipeline or not (name in self.stored or self.engines.current(name) or item.spoilt):
+        item, is_pipeline = self.table.item(name), self._loads.is_pipeline(name)
+        item.spoilt |= self._engines.spoilt_versions(name)
+        self._engines.add_check(name, () if is_pipeline else fresh)
+        if is_pipeline or not (name in self.table.stored or self._engines.current(name) or item.spoilt):
             return
-        verdicts = self.engines.standing(name, fresh)
-        is_first_try = self.awaits_check(name) and not item.has_been_checked
+        verdicts = self._engines.standing(name, fresh)
+        is_first_try = self.table.awaits_check(name) and not item.has_been_checked
         may_try_again = is_first_try and any(each.verdict is Verdict.INCONCLUSIVE for each in verdicts)
         item.checked, item.loads = Checked(verdicts, item.spoilt, not may_try_again), self._loads.serials(name)
-        item.has_been_checked, item.due = self.awaits_check(name), -math.inf
-        if self.engines.current(name):
+        item.has_been_checked, item.due = self.table.awaits_check(name), -math.inf
+        if self._engines.current(name):
             self._mode.ask_once(self._triton())
             self._mode.watch(name, self._triton(), self._clock())
 
     def sync_changed(self, index: Sequence[IndexEntry], publish: Callable[[], None] = lambda: None) -> set[str]:
         """Sync each model that is due, or around which something has changed. Returns those to check again."""
-        self._read()
-        if (self.stored or self.engines.models) and self._loads.configs.follow(index):
+        self.table.read()
+        if (self.table.stored or self._engines.models) and self._loads.configs.follow(index):
             self._listed_until = -math.inf
         self._retire_the_departed()
         if self._clock() >= self._listed_until:
             self._listed = Repositories(self._settings.repository, self._settings.model_config_name)
             self._listed_until = self._clock() + len(index) // _FILES_A_SECOND
         again = set[str]()
-        for name in sorted({*self.stored, *self._items}):
-            item = self._item(name)
+        for name in sorted({*self.table.stored, *self.table.items}):
+            item = self.table.item(name)
             before = item.standing
             with self._guarded(name), suppress(StateBusy):
                 if self._fingerprint(name) != item.fingerprint or self._clock() >= item.due:
-                    if self.is_undone(name):
+                    if self.table.is_undone(name):
                         publish()  # A reload can take minutes.
                     self._sync(name, wait=0)
                     self._loads.recount()
             again.update([name] * (item.standing != before))
-            if not (name in self.stored or item.record or item.checked):
-                del self._items[name]
-        if not self.engines.is_saved:
+            if not (name in self.table.stored or item.record or item.checked):
+                del self.table.items[name]
+        if not self._engines.is_saved:
             with suppress(StorageError), self._locked(wait=0):
                 pass
         return again
 
     def sync(self, name: str) -> None:
         """After a check, which is worth waiting for the lock."""
-        if name in self._items and self._items[name].checked:
+        if name in self.table.items and self.table.items[name].checked:
             with self._guarded(name):
                 self._sync(name, self._settings.load_timeout)
 
@@ -161,84 +124,31 @@ class QuarantineController:
         self, name: str, fresh: Sequence[ModelResult], check: Callable[[ServedModel], ModelResult]
     ) -> None:
         """A new engine under the cap can show only there that it is right at full size."""
-        item, settings = self._item(name), self._settings
+        item, settings = self.table.item(name), self._settings
         if not (settings.verify_private_copy and item.record) or settings.dry_run:
             return
-        verdicts = self.engines.standing(name, fresh)
+        verdicts = self._engines.standing(name, fresh)
         hashes = {result.engine_sha256 for result in verdicts}
         if private_copy.is_promising(item.record, verdicts) and not item.copies_tried >= hashes:
             with self._guarded(name), self._locked(settings.load_timeout) as locked:
                 context = self._context_to_change(name)
                 record = self._own_view(name)
-                if record and private_copy.proves(record, self.engines, locked, context, check):
+                if record and private_copy.proves(record, self._engines, locked, context, check):
                     item.checked, item.loads = Checked((), is_of_copy=True), self._loads.serials(name)
             item.copies_tried.update(() if item.checked else hashes)
             self.sync(name)
 
     def lose_triton(self) -> None:
         self._mode = ControlMode(self._settings)
-        for item in self._items.values():
+        for item in self.table.items.values():
             item.fingerprint = None
 
     @property
-    def quarantines(self) -> dict[str, Quarantine]:
-        """As our own Triton was last seen."""
-        return {name: item.record for name, item in self._items.items() if item.record}
-
-    @property
     def takes_load_calls(self) -> bool | None:
-        return any(record.applied.explicit for record in self.stored.values()) or self._mode.takes_load_calls
-
-    def describe(self, name: str, checked: Sequence[ModelResult]) -> tuple[ModelResult, ...]:
-        record, engines = self._record(name), self.engines.of(name)
-        if self._state_problem and not record:
-            checked = [_of_unknown_cap(result, self._state_problem) for result in checked]
-        is_plain = not (record or engines) or self._loads.is_pipeline(name)
-        return tuple(checked) if is_plain else published(record, engines, checked)
-
-    def known_faults(self, name: str) -> tuple[ModelResult, ...]:
-        """For a model that has no check of its own to show."""
-        return self.describe(name, [each.result for each in self.engines.current(name)])
-
-    def statuses(self) -> Mapping[str, QuarantineStatus]:
-        statuses = {name: status_of(record) for name, record in self.quarantines.items()}
-        for name in filter(self.is_undone, statuses):
-            statuses[name] = replace(statuses[name], in_effect=False, pending=True)
-        for name in {*self.engines.models, *statuses}:
-            item, waiting = self._items.get(name), [each.inaction for each in self.engines.current(name)]
-            if item and not any(each.why for each in waiting):
-                waiting.append(self._awaiting_sync(name, _JUST_FOUND))
-            for each in waiting:
-                if each.action:
-                    known = statuses.get(name) or QuarantineStatus(name, each.action, False, True, 0, "")
-                    statuses[name] = replace(known, pending=True, detail=each.why)
-            if item and item.problem and name in statuses:
-                statuses[name] = replace(statuses[name], pending=True, detail=item.problem)
-        return statuses
-
-    def is_quarantined(self, name: str) -> bool:
-        record = self._record(name)
-        return record is not None and (record.holds_engine or record.desired.phase == "forced")
-
-    def awaits_check(self, name: str) -> bool:
-        """Whether its quarantine has given way to what may be a new engine."""
-        return name in self._items and self._items[name].awaited_until < math.inf
-
-    def holds_back(self, name: str) -> bool:
-        if (record := self._record(name)) is None or record.action != "unload":
-            return name.startswith(COPY_PREFIX)
-        return record.status.effect == "served" and not (record.status.awaiting_check or self.is_undone(name))
-
-    def is_undone(self, name: str) -> bool:
-        """By what Triton serves. The record lags behind that during a load, and while it cannot be written."""
-        record, served = self._record(name), self._loads.configs.by_name.get(name)
-        if not (record and record.mitigation and served and status_of(record).in_effect):
-            return False
-        is_uncapped = uses_tensorrt(served) and not record.mitigation.allows(served.max_batch_size)
-        return is_uncapped or record.action == "unload"
+        return any(record.applied.explicit for record in self.table.stored.values()) or self._mode.takes_load_calls
 
     def _sync(self, name: str, wait: float) -> None:
-        item = self._item(name)
+        item = self.table.item(name)
         with self._locked(wait) as locked:
             try:
                 context = self._context_to_change(name)
@@ -247,7 +157,7 @@ class QuarantineController:
                 record = self._as_seen(name, context)
                 if checked and self._is_unproven(name, checked):
                     context = replace(context, may_be_new=False)
-                synced = Sync(name, self.engines.of(name), locked, context, self._recorder).run(record, checked)
+                synced = Sync(name, self._engines.of(name), locked, context, self._recorder).run(record, checked)
             except Rejected:  # The rollback says why in the record, and when to try again.
                 item.checked = None
                 raise
@@ -265,15 +175,15 @@ class QuarantineController:
 
     def _fingerprint(self, name: str) -> int | None:
         """None where nothing is to be kept in effect."""
-        if not (record := self.stored.get(name) or self._record(name)):
+        if not (record := self.table.stored.get(name) or self.table.record(name)):
             return None
         summary = fingerprint(record, self._context(name), self._listed)
         self._mode.watch(name, self._triton(), self._clock())
-        return hash((summary, name in self.stored))
+        return hash((summary, name in self.table.stored))
 
     def _still_true(self, name: str) -> Checked | None:
         """The check, unless another load came, or its failures were forgotten, while we waited for the lock."""
-        item, engines = self._item(name), self.engines.current(name)
+        item, engines = self.table.item(name), self._engines.current(name)
         if not (checked := item.checked):
             return None
         self._loads.recount(name)
@@ -287,16 +197,16 @@ class QuarantineController:
 
     def _is_unproven(self, name: str, checked: Checked) -> bool:
         """A check under the cap says nothing of an engine that has been loaded with its full limit since."""
-        record, engines = self.stored.get(name), self._loads.engines.get(name)
+        record, engines = self.table.stored.get(name), self._loads.engines.get(name)
         cap = record.mitigation if record else None
         if cap and engines and cap.allows(engines[0].model.config.max_batch_size):
             return False
-        faults = self.engines.faults(name)
+        faults = self._engines.faults(name)
         return checked.is_final and not all(policy.is_proof(record, result, faults) for result in checked.verdicts)
 
     def _as_seen(self, name: str, context: Context) -> Quarantine | None:
         """The record, with what has happened to our own Triton since the last sync."""
-        item, record = self._item(name), self._own_view(name)
+        item, record = self.table.item(name), self._own_view(name)
         was_replaced, item.was_replaced = item.was_replaced, self._loads.is_replaced(name)
         is_deployed = was_replaced and not item.was_replaced and context.may_be_new and context.mode == "explicit"
         if record and record.mitigation and is_deployed and not record.desired.engines:
@@ -311,7 +221,7 @@ class QuarantineController:
         return record
 
     def _own_view(self, name: str) -> Quarantine | None:
-        stored, own = self.stored.get(name), self._record(name)
+        stored, own = self.table.stored.get(name), self.table.record(name)
         if stored and own and _aim(stored) == _aim(own):
             return stored.with_status(effect=own.status.effect, awaiting_check=own.status.awaiting_check)
         return stored
@@ -319,23 +229,15 @@ class QuarantineController:
     def _note(self, name: str, synced: Synced, was_checked: bool) -> None:
         if was_checked:
             given, record = synced.inaction, synced.record
-            self.engines.revise(name, lambda each: replace(each, inaction=given or why_served(each, record)))
+            self._engines.revise(name, lambda each: replace(each, inaction=given or why_served(each, record)))
         if synced.compared_engines:
-            self.engines.revise(name, lambda each: replace(each, hash_in_doubt=False))
+            self._engines.revise(name, lambda each: replace(each, hash_in_doubt=False))
         if synced.became_ensemble:
-            self.engines.revise(name, retired)
-
-    def _awaiting_sync(self, name: str, why: str) -> Inaction:
-        """What the last check calls for, where no quarantine says so yet."""
-        checked, record = self._item(name).checked, self.stored.get(name)
-        if not checked or (record and not record.is_only_cache):
-            return Inaction()
-        wanted = policy.mitigation_for(checked.verdicts, self._settings.for_model(name))
-        return Inaction(why, wanted.action if wanted else None)
+            self._engines.revise(name, retired)
 
     def _follow_record(self, name: str) -> None:
-        self._read()
-        item, record = self._item(name), self.stored.get(name)
+        self.table.read()
+        item, record = self.table.item(name), self.table.stored.get(name)
         status, last = record and status_of(record), item.record and status_of(item.record)
         if status and status.detail and not (last and last.detail == status.detail):
             log.log(logging.WARNING if status.pending else logging.INFO, "%s: %s", name, status.detail)
@@ -349,13 +251,13 @@ class QuarantineController:
 
     def _retire_the_departed(self) -> None:
         configs = self._loads.configs
-        for name in self.engines.models - self.stored.keys():
+        for name in self._engines.models - self.table.stored.keys():
             config = configs.by_name.get(name)
             if name not in configs.entries or (config and not uses_tensorrt(config) and not self._settings.model):
-                self.engines.revise(name, retired)
+                self._engines.revise(name, retired)
 
     def _serves_onnx(self, name: str) -> bool:
-        record = self.stored.get(name)
+        record = self.table.stored.get(name)
         served = self._triton().config(name) if record and record.action == "fallback" else None
         return served is not None and not uses_tensorrt(served)
 
@@ -363,11 +265,11 @@ class QuarantineController:
         return TritonControl(self._server, self._settings, self._loads.configs)
 
     def _context(self, name: str) -> Context:
-        record, loads = self.stored.get(name), self._loads
-        is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self.engines.of(name)
-        may_be_new = bool(is_about_engine) and self._clock() < self._item(name).awaited_until
+        record, loads = self.table.stored.get(name), self._loads
+        is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self._engines.of(name)
+        may_be_new = bool(is_about_engine) and self._clock() < self.table.item(name).awaited_until
         triton, serials = self._triton(), loads.serials(name)
-        if serials and serials == self._item(name).explicit_during and not loads.has_reloaded(name):
+        if serials and serials == self.table.item(name).explicit_during and not loads.has_reloaded(name):
             triton.explicit = True  # It cannot have restarted in another mode.
         return Context(
             self._settings,
@@ -382,51 +284,31 @@ class QuarantineController:
         """A load would deploy a plan that was uploaded a moment ago."""
         with suppress(BucketOutage):
             refresh(self._settings.repository, self._settings.bucket_cache_size)
-        self.engines.add_hashes(name)
+        self._engines.add_hashes(name)
         return self._context(name)
-
-    def _read(self) -> None:
-        """While the state cannot be read, the last that was seen of it stands."""
-        try:
-            state, self._state_problem = self._store.read(), ""
-        except ValidatorError as error:
-            if str(error) != self._state_problem:
-                log.error("%s", error)
-            self._state_problem = str(error)
-            return
-        if state is not self._state:
-            records = belonging_to(state.quarantines, self._settings.repository, self._settings.triton)
-            self._state, self.stored = state, {record.model: record for record in records}
-            self.engines.read(state)
-
-    def _record(self, name: str) -> Quarantine | None:
-        return self._items[name].record if name in self._items else None
-
-    def _item(self, name: str) -> _Item:
-        return self._items.setdefault(name, _Item())
 
     @contextmanager
     def _locked(self, wait: float) -> Iterator[LockedState]:
         """Evidence is saved first, so that no failure to act loses it. A dry run need not save its evidence."""
         with ExitStack() as stack:
             try:
-                locked = stack.enter_context(changing(self._store, wait, self._settings.dry_run))
-                self._read()
-                self.engines.save(locked)
+                locked = stack.enter_context(changing(self.table.store, wait, self._settings.dry_run))
+                self.table.read()
+                self._engines.save(locked)
             except StorageError as error:
                 if not self._settings.dry_run or isinstance(error, StateBusy):
                     raise
-                yield (unsaved := UnsavedState(self._store, stored := self._store.read()))
+                yield (unsaved := UnsavedState(self.table.store, stored := self.table.store.read()))
                 if unsaved.state.quarantines != stored.quarantines:
                     raise
                 return
             yield locked
-            self.engines.save(locked)
+            self._engines.save(locked)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
         """One model's trouble is logged once, shown as pending, and tried again."""
-        item = self._item(name)
+        item = self.table.item(name)
         try:
             yield
         except TritonUnreachable:
@@ -437,12 +319,14 @@ class QuarantineController:
                 log.error("cannot quarantine or release %s: %s", name, error)
             if isinstance(error, OtherEngine):
                 self._loads.disown(error.model)
-                self.engines.revise(error.model, lambda each: replace(each, sha256=None))
+                self._engines.revise(error.model, lambda each: replace(each, sha256=None))
                 if self._recorder:
                     self._recorder.disown(error.model)
             item.problem, item.failures = "" if isinstance(error, Rejected) else str(error), item.failures + 1
             if item.checked or not item.problem:
-                self.engines.revise(name, lambda each: replace(each, inaction=self._awaiting_sync(name, item.problem)))
+                self._engines.revise(
+                    name, lambda each: replace(each, inaction=self.table.awaiting_sync(name, item.problem))
+                )
             # A full disk or a lost bucket costs nothing to try again.
             is_storage = isinstance(error, StorageError | OSError | BucketOutage)
             backoff = min(_RETRY_SECONDS * 2 ** min(item.failures, 16), _LONGEST_RETRY_SECONDS)
@@ -451,11 +335,3 @@ class QuarantineController:
 
 def _aim(record: Quarantine) -> object:
     return record.desired.since, record.desired.phase, record.mitigation
-
-
-def _of_unknown_cap(result: ModelResult, state_problem: str) -> ModelResult:
-    if result.verdict is not Verdict.HEALTHY or not result.capped_from:
-        return result
-    return result.overruled(Verdict.INCONCLUSIVE, "It is under a cap, whose cause is not known").remarking(
-        state_problem
-    )

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from validator.core.errors import TritonError
 from validator.repository.config.traits import uses_tensorrt
-from validator.serve.controller import QuarantineController
 from validator.serve.errors import ErrorLog
+from validator.serve.quarantines import QuarantineTable
 from validator.serve.snapshot import ModelView
 from validator.state.evidence import record_for
 from validator.state.history.recorder import Recorder
@@ -18,8 +18,8 @@ _TASK = "count clients' rows"
 
 
 class Exposure:
-    def __init__(self, recorder: Recorder, controller: QuarantineController, errors: ErrorLog) -> None:
-        self._controller, self._recorder, self._errors = controller, recorder, errors
+    def __init__(self, recorder: Recorder, quarantines: QuarantineTable, errors: ErrorLog) -> None:
+        self._quarantines, self._recorder, self._errors = quarantines, recorder, errors
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -37,16 +37,16 @@ class Exposure:
         statistics: Sequence[Statistics] | None = None,
         asked_at: float = 0.0,
     ) -> None:
-        by_hand = (each for each in self._controller.stored.values() if each.held and each.desired.by_hand)
+        by_hand = (each for each in self._quarantines.stored.values() if each.held and each.desired.by_hand)
         held = {record.model: record.desired.wanted.limit for record in by_hand}
-        records = self._controller.engines
+        records = self._quarantines.engines
         with self._errors.shield(_TASK):
             followed = {*engines, *held, *filter(records.current, records.models)}
             self._recorder.follow(followed)
             self._recorder.read_all(statistics, asked_at)
             for name, limit in held.items():
                 self._recorder.distrust(name, limit)
-            for name in filter(self._controller.is_quarantined, followed):
+            for name in filter(self._quarantines.is_quarantined, followed):
                 self._recorder.note_quarantine(name)
             self._recorder.save_changes()
             self._recorder.keep_only(followed | {entry.name for entry in index})
@@ -64,7 +64,7 @@ class Exposure:
             for view in views:
                 if view.engine and not view.stale:
                     # The finding's own words, which mention no quarantine, since that may be over when they are read.
-                    finding = record_for(self._controller.engines.current(name), view.result)
+                    finding = record_for(self._quarantines.engines.current(name), view.result)
                     is_tensorrt = uses_tensorrt(view.engine.model.config)
                     if finding and view.result.verdict.faulty:
                         self._recorder.judge(finding.result, is_tensorrt, since=finding.since)

@@ -86,7 +86,7 @@ class ModelCheck:
         lock: AbstractContextManager[object],
     ) -> None:
         """`pause` waits between probes, and may raise `Interrupted`. `lock` guards all that the worker knows."""
-        self.job, self._lock = job, lock
+        self.job, self._lock, self._quarantines = job, lock, controller.table
         self._settings, self._server, self._controller, self._loads = settings, server, controller, loads
         self._errors, self._name, self._pause = errors, job.name, pause
         self._engines = loads.identify(job.name)
@@ -141,8 +141,10 @@ class ModelCheck:
             self._keep_evidence(fresh, versions)
         undecided = any(result.verdict is Verdict.INCONCLUSIVE for result in fresh)
         undecided |= any(result.verdict is Verdict.HEALTHY and result.has_gap(GapKind.OPEN) for result in fresh)
-        in_doubt = any(each.passes for known in self._controller.engines.current(self._name) for each in known.failures)
-        return acted and not (undecided or in_doubt or self._controller.awaits_check(self._name))
+        in_doubt = any(
+            each.passes for known in self._quarantines.engines.current(self._name) for each in known.failures
+        )
+        return acted and not (undecided or in_doubt or self._quarantines.awaits_check(self._name))
 
     def count_error(self) -> None:
         for history in self._histories.values():
@@ -161,7 +163,7 @@ class ModelCheck:
 
     def _check_served(self, engine: LoadedModel, blank: ModelResult) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
-        history, records = self._histories[engine.model.version], self._controller.engines
+        history, records = self._histories[engine.model.version], self._quarantines.engines
         with self._lock:
             if history.load != engine.load:
                 history.tried.clear()
@@ -184,7 +186,7 @@ class ModelCheck:
             if earlier := records.engine_still_served(result):
                 self._loads.disown(self._name, engine.model.version, earlier)
                 engine = replace(engine, disowned=True, sha256=earlier)
-            record = self._controller.stored.get(self._name)
+            record = self._quarantines.stored.get(self._name)
         if result.verdict is Verdict.HEALTHY and not engine.sha256 and record and record.applied.moved_out:
             result = result.overruled(Verdict.INCONCLUSIVE, _UNKNOWN_ENGINE)
         if engine.is_on_disk(self._settings):
@@ -219,14 +221,14 @@ class ModelCheck:
 
     def _options(self, model: ServedModel) -> CheckOptions:
         settings, history = self._settings, self._histories[model.version]
-        known = self._controller.engines.faults(self._name)
+        known = self._quarantines.engines.faults(self._name)
         caps = not settings.dry_run and settings.for_model(self._name).on_batch_divergent in LIMITING
         options = CheckOptions(also_sizes=frozenset(sizes_seen_wrong(known)), can_contain=caps and not model.members)
         # Otherwise a verdict can clear a fault, a doubt or a quarantine, whose cause may lie in any case.
         is_in_doubt = history.checked and history.checked.verdict is Verdict.SUSPECT
-        if not (known or is_in_doubt or self._controller.is_quarantined(self._name)):
+        if not (known or is_in_doubt or self._quarantines.is_quarantined(self._name)):
             options = replace(options, seconds=_SECONDS_FOR_UNLIKELY_CASES, tried=history.tried)
-        limit, current = model.config.max_batch_size, self._controller.engines.current(self._name)
+        limit, current = model.config.max_batch_size, self._quarantines.engines.current(self._name)
         if any(each.result.provisional and limit <= (each.result.safe_batch_size or 0) for each in current):
             options = replace(options, settles_cap=True)
         return options
@@ -245,10 +247,10 @@ class ModelCheck:
             raise Reloaded
 
     def _mention_cap(self, engine: LoadedModel, result: ModelResult) -> None:
-        status = self._controller.statuses().get(self._name)
+        status = self._quarantines.statuses().get(self._name)
         if not (status and status.in_effect and self._histories[result.version].load != engine.load):
             return
-        known = record_for(self._controller.engines.current(self._name), result)
+        known = record_for(self._quarantines.engines.current(self._name), result)
         fault, is_healthy = known.result if known else result, result.verdict is Verdict.HEALTHY
         is_capped = known and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0)
         # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from validator.check.related import with_blame
 from validator.core.results import ModelResult
-from validator.serve.controller import QuarantineController
 from validator.serve.history import History, Totals
 from validator.serve.loads import LoadTracker, VersionKey
+from validator.serve.quarantines import QuarantineTable
 from validator.serve.snapshot import ModelView
 from validator.triton.server import IndexEntry
 
 
 class VerdictTable:
-    def __init__(self, loads: LoadTracker, controller: QuarantineController) -> None:
-        self._loads, self._controller = loads, controller
+    def __init__(self, loads: LoadTracker, quarantines: QuarantineTable) -> None:
+        self._loads, self._quarantines = loads, quarantines
         self.histories: dict[VersionKey, History] = defaultdict(History)
         self.failed_loads: Sequence[ModelResult] = ()
 
@@ -29,13 +29,13 @@ class VerdictTable:
 
     def standing(self, name: str, checked: Sequence[ModelResult]) -> list[ModelResult]:
         """With the findings and the quarantine of an engine, and for a pipeline with what is known of its members."""
-        return [self._blamed(each) if each.is_pipeline else each for each in self._controller.describe(name, checked)]
+        return [self._blamed(each) if each.is_pipeline else each for each in self._quarantines.describe(name, checked)]
 
     def views(self, is_retrying: Callable[[str], bool], concerns_us: Callable[[str], bool]) -> tuple[ModelView, ...]:
-        controller, unserved = self._controller, {**self._loads.settled}
+        quarantines, unserved = self._quarantines, {**self._loads.settled}
         unserved |= {result.name: (result,) for result in self.failed_loads}
-        for name in filter(concerns_us, controller.engines.models - self._loads.engines.keys()):
-            if controller.is_quarantined(name) and (known := controller.known_faults(name)):
+        for name in filter(concerns_us, quarantines.engines.models - self._loads.engines.keys()):
+            if quarantines.is_quarantined(name) and (known := quarantines.known_faults(name)):
                 in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
                 unserved[name] = (*(each for each in in_doubt if each.version), *known)
         views = {
@@ -52,7 +52,7 @@ class VerdictTable:
         """Until its first check, an engine shows the fault that is known of its version."""
         engines = [(engine, self.histories[engine.key]) for engine in self._loads.engines.get(name, ())]
         checked = [history.checked for _, history in engines if history.checked]
-        known = self._controller.known_faults(name) if len(checked) < len(engines) else ()
+        known = self._quarantines.known_faults(name) if len(checked) < len(engines) else ()
         shown = {result.version: result for result in (*known, *self.standing(name, checked))}
         for engine, history in engines:
             if result := shown.get(engine.model.version):
@@ -68,7 +68,7 @@ class VerdictTable:
         engine, history = self._loads.engine(key), self.histories.get(key)
         if not (engine and history and history.checked and history.load == engine.load):
             return None
-        (own,) = self._controller.describe(key[0], [history.checked])
+        (own,) = self._quarantines.describe(key[0], [history.checked])
         return replace(own, max_batch_size=engine.model.config.max_batch_size)
 
     def _totals(self, result: ModelResult) -> Totals:

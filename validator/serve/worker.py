@@ -47,9 +47,10 @@ class Worker:
         self._loads = LoadTracker(server, settings)
         self._recorder = Recorder(server, HistoryFiles(settings, is_sidecar=True))
         self.controller = QuarantineController(settings, server, self._loads, self._recorder)
-        self._verdicts = VerdictTable(self._loads, self.controller)
+        self._quarantines = self.controller.table
+        self._verdicts = VerdictTable(self._loads, self._quarantines)
         self._errors = ErrorLog()
-        self._exposure = Exposure(self._recorder, self.controller, self._errors)
+        self._exposure = Exposure(self._recorder, self._quarantines, self._errors)
         self._loader = Loader(server, settings) if settings.load else None
         self._queue = CheckQueue(settings.interval, settings.compute_budget, time.monotonic(), random.Random())
         self._checks, self._lock = RunningChecks(server.sent, stop), threading.RLock()
@@ -130,10 +131,10 @@ class Worker:
             self._read_triton()  # The index is of the time before those changes.
         if may_load and self._loader:
             self._load(self._loader)
-        changed = self._loads.look(self._index, self.controller.holds_back)
+        changed = self._loads.look(self._index, self._quarantines.holds_back)
         if changed:
             self._exposure.look(self._index, self._loads.engines)
-        for name in changed.intersection(self.controller.engines.models, self._loads.engines):
+        for name in changed.intersection(self._quarantines.engines.models, self._loads.engines):
             self._loads.identify(name)
         self._verdicts.forget_removed(self._index)
         self._triton_error, now = None, time.monotonic()
@@ -160,7 +161,7 @@ class Worker:
         """One engine at a time, each checked before the next, so that none serves unchecked while others load."""
         at_most = 0 if self._queue.has_fresh_changes() else 1
         with self._errors.shield("load models"):
-            self._verdicts.failed_loads = loader.load_new(self._index, self.controller.holds_back, at_most)
+            self._verdicts.failed_loads = loader.load_new(self._index, self._quarantines.holds_back, at_most)
         self._read_triton()
 
     def _start(self, job: Job) -> None:
@@ -171,7 +172,7 @@ class Worker:
         self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 
     def _conclude(self, check: ModelCheck, results: Callable[[], list[ModelResult]]) -> None:
-        job, decided, before = check.job, None, self.controller.quarantines.get(check.job.name)
+        job, decided, before = check.job, None, self._quarantines.records.get(check.job.name)
         try:
             decided = check.conclude(results(), self._versions, partial(self._take_in, job.name))
         except Reloaded:
@@ -189,7 +190,7 @@ class Worker:
             self._queue.finish(job, check.cost, decided, time.monotonic())
             self._mention_budget()
         self._loads.recount(job.name)
-        if self.controller.stored.get(job.name) != before or self._loads.has_reloaded(job.name):
+        if self._quarantines.stored.get(job.name) != before or self._loads.has_reloaded(job.name):
             self._look()  # We, or a command, may just have changed what is served.
         else:
             self._publish()
@@ -232,23 +233,23 @@ class Worker:
 
         def concerns_us(name: str) -> bool:
             chosen = name in (self._settings.model or (name,)) and name not in self._settings.exclude
-            return chosen and (name in listed or self.controller.holds_back(name))
+            return chosen and (name in listed or self._quarantines.holds_back(name))
 
         with self._errors.shield("read the quarantines"):
-            quarantines = {name: status for name, status in self.controller.statuses().items() if concerns_us(name)}
+            quarantines = {name: status for name, status in self._quarantines.statuses().items() if concerns_us(name)}
         views = self._verdicts.views(self._queue.is_retrying, concerns_us)
         served = {engine.key for engines in self._loads.engines.values() for engine in engines}
-        stored = self.controller.stored
+        stored = self._quarantines.stored
         snapshot = Snapshot(
             views=tuple(map(self._exposure.counted, views)),
             waiting=tuple(sorted(served - {view.key for view in views})),
             quarantines=quarantines,
-            undone=frozenset(filter(self.controller.is_undone, quarantines)),
-            overrides=_overrides(self.controller.quarantines),
+            undone=frozenset(filter(self._quarantines.is_undone, quarantines)),
+            overrides=_overrides(self._quarantines.records),
             outages=self._outages,
             stale_caches={name: each.desired.wanted.stale for name, each in stored.items() if each.is_only_cache},
             takes_load_calls=self.controller.takes_load_calls,
-            held_back=frozenset(filter(self.controller.holds_back, listed - self._loads.engines.keys())),
+            held_back=frozenset(filter(self._quarantines.holds_back, listed - self._loads.engines.keys())),
             loading=bool(self._loader and self._loader.has_more) or any(entry.loading for entry in self._index),
             triton_error=self._triton_error,
             versions=self._versions,

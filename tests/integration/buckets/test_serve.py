@@ -157,12 +157,12 @@ def test_a_cap_waits_for_the_bucket_and_says_so(bucket, relay, repository, start
 
     assert sidecar.check().verdict is Verdict.BATCH_DIVERGENT
     assert served(sidecar.server, "m") == [8]
-    assert sidecar.statuses()["m"].pending
-    assert f"cannot read {bucket.url}" in sidecar.statuses()["m"].detail
+    assert sidecar.table.statuses()["m"].pending
+    assert f"cannot read {bucket.url}" in sidecar.table.statuses()["m"].detail
 
     relay.is_cut = False
     wait_until(lambda: sidecar.look() is not None and served(sidecar.server, "m") == [1])
-    assert not sidecar.statuses()["m"].pending
+    assert not sidecar.table.statuses()["m"].pending
     (record,) = Store(sidecar.settings.state_dir).read().quarantines
     assert file_sha256(repository / "m/1/model.plan") in str(record.desired.engines)
 
@@ -317,7 +317,7 @@ def test_a_cap_does_not_deploy_what_was_uploaded_a_moment_ago(bucket, repository
 
     if version == 1:
         assert served(sidecar.server, "m") == [8]
-        assert "serves another engine as m" in sidecar.statuses()["m"].detail
+        assert "serves another engine as m" in sidecar.table.statuses()["m"].detail
     else:
         assert served(sidecar.server, "m") == [1]
         assert [entry.version for entry in sidecar.server.index() if entry.ready] == ["1"]

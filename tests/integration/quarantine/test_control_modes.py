@@ -60,7 +60,7 @@ def test_mode_none_is_pending_until_a_restart(repository, start_triton, watch, o
     triton = start_triton("none", CACHE)
     sidecar = watch(triton)
     sidecar.observe("m", [result(repository)])
-    status = sidecar.statuses()["m"]
+    status = sidecar.table.statuses()["m"]
     assert (status.pending, status.in_effect) == (True, False)
     assert "Restart Triton" in status.detail
     assert (on_disk(repository, *NESTED), served(sidecar.server, *NESTED)) == ([1, 1, 1], [8, 8, 8])
@@ -68,7 +68,7 @@ def test_mode_none_is_pending_until_a_restart(repository, start_triton, watch, o
 
     sidecar = watch(triton.restart())
     assert sidecar.look() == {"m"}
-    assert (sidecar.statuses()["m"].pending, sidecar.statuses()["m"].in_effect) == (False, True)
+    assert (sidecar.table.statuses()["m"].pending, sidecar.table.statuses()["m"].in_effect) == (False, True)
     assert served(sidecar.server, *NESTED) == [1, 1, 1]
     assert sidecar.look() == set()
     assert online(triton, "release", "m", "--force", "--control-mode", "none")[0] == 3
@@ -83,16 +83,16 @@ def test_an_override_needs_no_repository_and_returns_after_a_restart(repository,
     with losing_no_request(triton, *NESTED):
         sidecar.observe("m", [result(None)])
     assert served(sidecar.server, *NESTED) == [1, 1, 1]
-    assert sidecar.statuses()["m"].in_effect
+    assert sidecar.table.statuses()["m"].in_effect
     assert tree(repository) == before
 
     # With no hash, whatever is loaded now may be a new engine, so it is checked before the cap goes back.
     sidecar = watch(triton.restart(), repository=[])
     assert sidecar.look() == {"m"}
-    assert sidecar.statuses()["m"].pending
+    assert sidecar.table.statuses()["m"].pending
     sidecar.observe("m", [result(None)])
     assert served(sidecar.server, *NESTED) == [1, 1, 1]
-    assert sidecar.statuses()["m"].reverts == 1
+    assert sidecar.table.statuses()["m"].reverts == 1
 
     with losing_no_request(triton, *NESTED):
         assert command("release", "m", "--force", "--triton", triton.address)[0] == 0
@@ -132,7 +132,7 @@ def test_a_revert_before_the_next_look_is_undone_each_time(repository, start_tri
         sidecar.server.load("m", original)
         sidecar.look()
         configs = [sidecar.server.config("m", version) for version in sidecar.server.versions("m")]
-        assert ([each.max_batch_size for each in configs], sidecar.statuses()["m"].reverts) == (limits, reverts)
+        assert ([each.max_batch_size for each in configs], sidecar.table.statuses()["m"].reverts) == (limits, reverts)
 
 
 def test_a_read_only_mount_gets_an_override_unasked(repository, start_triton):
@@ -154,15 +154,15 @@ def test_where_nothing_is_possible_the_operator_is_told_what_to_change(repositor
     triton = start_triton("none", CACHE)
     sidecar = watch(triton, repository=[])
     sidecar.check()
-    assert sidecar.statuses()["m"].pending
-    assert "Set max_batch_size to 1 for outer, then 1 for inner, then 1 for m" in sidecar.statuses()["m"].detail
+    assert sidecar.table.statuses()["m"].pending
+    assert "Set max_batch_size to 1 for outer, then 1 for inner, then 1 for m" in sidecar.table.statuses()["m"].detail
     assert sidecar.observe("m", [result(None, verdict=Verdict.HEALTHY)])[0].verdict is Verdict.BATCH_DIVERGENT
     write_nested(repository, HEALTHY)
     sidecar = watch(triton.restart(), repository=[])
     assert "The response cache of m and outer must go off" in sidecar.check().reason
     assert command("release", "m", "--triton", triton.address)[0] == 0
     sidecar.look()
-    assert (sidecar.check().verdict, sidecar.statuses()) == (Verdict.HEALTHY, {})
+    assert (sidecar.check().verdict, sidecar.table.statuses()) == (Verdict.HEALTHY, {})
 
 
 def test_profiles_that_do_not_admit_the_cap_are_dropped_and_a_static_engine_is_refused(
@@ -202,8 +202,8 @@ def test_explicit_mode_rolls_back_what_triton_rejects(repository, start_triton, 
             sidecar.observe("m", [result(repository)])
             sidecar.look()
     assert (tree(repository), served(sidecar.server, "m", "outer")) == (before, [8, 8])
-    assert sidecar.statuses()["m"].pending
-    assert "rolled back" in sidecar.statuses()["m"].detail
+    assert sidecar.table.statuses()["m"].pending
+    assert "rolled back" in sidecar.table.statuses()["m"].detail
     assert (state / "audit.jsonl").read_text().count('"roll back"') == 2
 
 
@@ -226,7 +226,7 @@ def test_mode_none_rolls_back_what_failed_to_load_at_the_restart(repository, sta
     sidecar = watch(triton.restart())
     sidecar.look()
     assert tree(repository) == before
-    assert "rolled back" in sidecar.statuses()["m"].detail
+    assert "rolled back" in sidecar.table.statuses()["m"].detail
 
 
 def test_a_named_config_is_edited_only_once_we_know_that_triton_reads_it(repository, start_triton, online):
@@ -289,7 +289,7 @@ def test_a_fallback_keeps_batches_working_and_leaves_no_file(repository, start_t
             assert published.verdict is Verdict.BATCH_DIVERGENT
     assert sidecar.server.config("m").backend == "onnxruntime"
     assert all(is_right(triton, name, 8) for name in ("outer", "far"))
-    assert sidecar.known_faults("far")[0].batch_divergence == 0.93
+    assert sidecar.table.known_faults("far")[0].batch_divergence == 0.93
     assert online(triton, "release", "--all", "--force")[0] == 0
     assert tree(repository) == before
     assert not is_right(triton, "far", 8)
@@ -319,20 +319,20 @@ def test_explicit_mode_unloads_again_until_a_new_engine_comes(repository, start_
         return sorted(entry.name for entry in sidecar.server.index() if entry.ready)
 
     sidecar.observe("m", [result(repository, verdict=Verdict.WRONG)])
-    assert (ready(), sidecar.holds_back("m")) == ([], True)
-    assert sidecar.known_faults("m")[0].verdict is Verdict.WRONG
+    assert (ready(), sidecar.table.holds_back("m")) == ([], True)
+    assert sidecar.table.known_faults("m")[0].verdict is Verdict.WRONG
     sidecar.server.load("outer")
     sidecar.look()
-    assert (ready(), sidecar.statuses()["m"].reverts) == ([], 1)
+    assert (ready(), sidecar.table.statuses()["m"].reverts) == ([], 1)
     assert "1; stop deploying and loading m and its ensembles to end the reverts" in command("status")[1]
 
     write_model(repository, "m", HEALTHY)
     sidecar.look()
-    assert not sidecar.holds_back("m")
+    assert not sidecar.table.holds_back("m")
     sidecar.server.load("m")
     assert sidecar.look() == {"m"}
     sidecar.observe("m", [result(repository, verdict=Verdict.HEALTHY)])
-    assert (ready(), sidecar.statuses()) == (["m", "outer"], {})
+    assert (ready(), sidecar.table.statuses()) == (["m", "outer"], {})
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def test_reverts_are_mended_and_counted(repository, triton, watch):
     assert not next(entry.ready for entry in sidecar.server.index() if entry.name == "outer")
     sidecar.look()
     assert (tree(repository), served(sidecar.server, "m", "outer")) == (capped, [1, 1])
-    assert sidecar.statuses()["m"].reverts == 2
+    assert sidecar.table.statuses()["m"].reverts == 2
 
     write_ensemble(repository, "later", "outer")
     sidecar.look()
@@ -111,7 +111,7 @@ def test_a_new_engine_with_its_full_limit_is_checked_and_clears_the_quarantine(r
     sidecar.server.load("m")
     assert sidecar.look() == {"m"}
     assert sidecar.check().verdict is Verdict.HEALTHY
-    assert (sidecar.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
+    assert (sidecar.table.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
     assert (repository / "outer/config.pbtxt").read_bytes() == ensemble
 
 
@@ -134,7 +134,7 @@ def test_a_new_engine_under_the_cap_is_unproven_until_a_private_copy_passes(repo
     sidecar.server.load("m")
     sidecar.look()
     sidecar.check()
-    assert (sidecar.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
+    assert (sidecar.table.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
     assert sorted(counters.name for counters in sidecar.server.statistics()) == ["m", "outer"]
 
 
@@ -159,12 +159,12 @@ def test_in_mode_none_a_new_file_is_not_the_engine_being_served(repository, star
     write_model(repository, "m", HEALTHY)
     sidecar.look()
     assert sidecar.check().engine_sha256 == faulty.engine_sha256
-    assert sidecar.statuses()["m"].pending
+    assert sidecar.table.statuses()["m"].pending
     assert on_disk(repository, "m") == [8], "the new engine has not been blamed for the old one"
     triton.restart()
     sidecar = watch(triton)
     assert sidecar.check().verdict is Verdict.HEALTHY
-    assert sidecar.statuses() == {}
+    assert sidecar.table.statuses() == {}
 
 
 def test_in_mode_none_reverts_count_and_a_redeployed_config_is_judged_afresh(repository, start_triton, watch):
@@ -173,7 +173,7 @@ def test_in_mode_none_reverts_count_and_a_redeployed_config_is_judged_afresh(rep
     sidecar.observe("m", [result(repository)])
     path.write_text(toy_config(16))
     sidecar.look()
-    assert (on_disk(repository, "m"), sidecar.statuses()["m"].reverts) == ([1], 1)
+    assert (on_disk(repository, "m"), sidecar.table.statuses()["m"].reverts) == ([1], 1)
     for deployed, cause in [
         ("", "waiting for its deployment"),
         (toy_config()[:-25], "does not parse"),
@@ -183,11 +183,11 @@ def test_in_mode_none_reverts_count_and_a_redeployed_config_is_judged_afresh(rep
         path.write_text(deployed)
         sidecar.look()
         assert path.read_text() == deployed
-        assert cause in sidecar.statuses()["m"].detail
+        assert cause in sidecar.table.statuses()["m"].detail
     path.write_text(toy_config())
     sidecar.look()
     assert on_disk(repository, "m") == [1]
-    assert "Restart Triton" in sidecar.statuses()["m"].detail
+    assert "Restart Triton" in sidecar.table.statuses()["m"].detail
 
 
 def test_the_cap_stays_while_any_served_version_is_faulty(repository, start_triton, watch):
@@ -210,7 +210,7 @@ def test_a_forced_release_stays_released_and_keeps_its_verdict(repository, trito
     for each in (sidecar, watch(triton)):
         assert each.observe("m", [result(repository)])[0].verdict is Verdict.BATCH_DIVERGENT
         each.look()
-        status = each.statuses()["m"]
+        status = each.table.statuses()["m"]
         assert (status.in_effect, status.pending, tree(repository)) == (False, False, before)
 
     deploy_engine(repository, StandIn(toy_onnx(), faults=(Fault("zeros"),)))
@@ -226,7 +226,7 @@ def test_what_must_not_act_changes_nothing_and_says_why(repository, triton, watc
     assert startup_problems(rehearsal.settings) == []
     rehearsal.observe("m", [faulty])
     rehearsal.look()
-    assert rehearsal.statuses()["m"].pending
+    assert rehearsal.table.statuses()["m"].pending
     assert "+max_batch_size: 1" in caplog.text
     assert not (state / "audit.jsonl").exists()
 
@@ -237,18 +237,18 @@ def test_what_must_not_act_changes_nothing_and_says_why(repository, triton, watc
     for verdict in (Verdict.SUSPECT, Verdict.INCONCLUSIVE, Verdict.WRONG):
         sidecar.observe("m", [replace(faulty, verdict=verdict)])
     sidecar.look()
-    assert sidecar.statuses() == alerting.statuses() == {}
+    assert sidecar.table.statuses() == alerting.table.statuses() == {}
     for uncappable in (replace(faulty, safe_batch_size=None), replace(faulty, max_batch_size=0)):
         sidecar.observe("m", [uncappable])
-        assert "no cap can cure this" in sidecar.statuses()["m"].detail
+        assert "no cap can cure this" in sidecar.table.statuses()["m"].detail
 
     (state / "state.json").write_text('{"format": 1, "quarant')
     sidecar = watch(triton)
     assert "corrupt" in startup_problems(sidecar.settings)[0]
     assert sidecar.observe("m", [faulty]) == (faulty,)
     sidecar.look()
-    assert sidecar.statuses()["m"].pending
-    assert "corrupt" in sidecar.statuses()["m"].detail
+    assert sidecar.table.statuses()["m"].pending
+    assert "corrupt" in sidecar.table.statuses()["m"].detail
     assert (tree(repository), served(sidecar.server, "m")) == (before, [8])
     with pytest.raises(UsageError, match="inside the repository"):
         startup_problems(watch(triton, state_dir=repository / ".state").settings)
@@ -261,7 +261,7 @@ def test_the_rate_limit_holds_across_restarts_and_lets_go_after_an_hour(reposito
     for name in "ab":
         (sidecar := watch(triton, max_quarantines_per_hour=1)).observe(name, [result(repository, name)])
     assert on_disk(repository, "a", "b") == [1, 8]
-    assert "rate limit" in sidecar.statuses()["b"].detail
+    assert "rate limit" in sidecar.table.statuses()["b"].detail
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
     sidecar.observe("b", [result(repository, "b")])
@@ -291,7 +291,7 @@ def test_two_sidecars_and_the_command_line_agree(repository, triton, start_trito
     assert online(triton, "release", "m", "--verified", report)[0] == 0
     for sidecar in (first, second) * 2:
         sidecar.look()
-        assert (sidecar.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
+        assert (sidecar.table.statuses(), served(sidecar.server, "m", "outer")) == ({}, [8, 8])
     assert tree(repository) == before | {"m/1/model.plan": HEALTHY.to_plan()}
     assert command("status")[1] == "Nothing is quarantined.\n"
 
@@ -368,9 +368,9 @@ def test_a_simulated_full_state_disk_is_retried_within_seconds_and_loses_no_find
         for _ in range(12):
             sidecar.observe("m", [result(repository)])
         assert sidecar.observe("m", [result(repository, verdict=Verdict.HEALTHY)])[0].verdict == "batch_divergent"
-        assert "No space left" in sidecar.statuses()["m"].detail
+        assert "No space left" in sidecar.table.statuses()["m"].detail
     wait_until(lambda: [sidecar.look(), served(sidecar.server, "m", "outer") == [1, 1]][1], seconds=30)
-    assert (sidecar.statuses()["m"].pending, "batch_divergent" in command("status")[1]) == (False, True)
+    assert (sidecar.table.statuses()["m"].pending, "batch_divergent" in command("status")[1]) == (False, True)
 
 
 def test_forgetting_a_false_alarm_releases_it_and_a_real_fault_is_found_again(repository, triton, watch, online):
@@ -396,7 +396,7 @@ def test_a_fix_that_waits_on_disk_is_blamed_neither_by_a_new_sidecar_nor_by_hand
     (sidecar := watch(triton)).look()
     assert sidecar.check().engine_sha256 == faulty.engine_sha256
     sidecar = watch(triton.restart())
-    assert (sidecar.check().verdict, sidecar.statuses(), on_disk(repository, "m")) == (Verdict.HEALTHY, {}, [8])
+    assert (sidecar.check().verdict, sidecar.table.statuses(), on_disk(repository, "m")) == (Verdict.HEALTHY, {}, [8])
 
 
 def test_a_dry_run_needs_no_state_folder(repository, triton, watch, tmp_path, caplog):
@@ -405,7 +405,7 @@ def test_a_dry_run_needs_no_state_folder(repository, triton, watch, tmp_path, ca
     sidecar.observe("m", [result(repository)])
     sidecar.look()
     assert "+max_batch_size: 1" in caplog.text
-    assert "dry run" in sidecar.statuses()["m"].detail
+    assert "dry run" in sidecar.table.statuses()["m"].detail
 
 
 @pytest.mark.slow
@@ -417,4 +417,4 @@ def test_with_no_hashes_a_check_under_the_cap_is_no_trial_of_the_next_load(repos
     write_model(repository, "m", HEALTHY, version=2)
     sidecar.server.load("m", parse_config(f'name: "m"\n{toy_config()}'.encode()))
     sidecar.observe("m", [under_cap])
-    assert (served(sidecar.server, "m"), sidecar.statuses()["m"].reverts) == ([8], 0)
+    assert (served(sidecar.server, "m"), sidecar.table.statuses()["m"].reverts) == ([8], 0)

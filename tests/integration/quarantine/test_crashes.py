@@ -122,7 +122,7 @@ def test_killed_at_each_call_the_sidecar_finishes_the_job(
             assert all(entry.ready for entry in sidecar.server.index())
             sidecar.look()
             if served(sidecar.server, *NESTED) == [9 - limit] * 3:  # It died before it had recorded anything.
-                assert not any(status.pending for status in sidecar.statuses().values())
+                assert not any(status.pending for status in sidecar.table.statuses().values())
                 assert command(*arguments)[0] == 0
             assert served(sidecar.server, *NESTED) == [limit] * 3
             assert on_disk(repository, *NESTED) == [limit if mounted else 8] * 3

@@ -103,7 +103,7 @@ def test_serve_keeps_a_split_whose_instances_were_tuned(repository, split, start
     edit(path, r"count: \d", "count: 4")
     triton = start_triton("explicit", NO_AUTO_COMPLETE, LOAD_ALL)
     sidecar = watch(triton, defaults={"on_batch_divergent": "split"})
-    wait_until(lambda: sidecar.look() is not None and sidecar.statuses()["m"].in_effect)
+    wait_until(lambda: sidecar.look() is not None and sidecar.table.statuses()["m"].in_effect)
     assert (sorted(repository.iterdir()), is_right(triton, "m", 8)) == (before, True)
 
 
@@ -122,7 +122,9 @@ def test_only_an_edit_that_does_not_last_is_a_revert(
     sidecar.look()
     edit(path, pattern, replacement)
     edited = path.read_text()
-    wait_until(lambda: sidecar.look() is not None and path.read_text() != edited and sidecar.statuses()["m"].in_effect)
+    wait_until(
+        lambda: sidecar.look() is not None and path.read_text() != edited and sidecar.table.statuses()["m"].in_effect
+    )
     (copy,) = repository.glob("m__capped_*/config.pbtxt")
-    assert (sidecar.statuses()["m"].reverts, "added" in read_config(copy).parameters) == (reverts, not reverts)
+    assert (sidecar.table.statuses()["m"].reverts, "added" in read_config(copy).parameters) == (reverts, not reverts)
     assert is_right(triton, "m", 8)

@@ -161,8 +161,10 @@ def test_a_sidecar_takes_it_over_unchanged_and_it_releases_on_a_running_triton(
     sidecar = watch(triton)
     sidecar.look()
     assert sidecar.check("member").verdict is Verdict.BATCH_DIVERGENT
-    assert sidecar.known_faults("fallen")[0].verdict is Verdict.WRONG
-    assert [(each.in_effect, each.pending, each.reverts) for each in sidecar.statuses().values()] == [(1, 0, 0)] * 3
+    assert sidecar.table.known_faults("fallen")[0].verdict is Verdict.WRONG
+    assert [(each.in_effect, each.pending, each.reverts) for each in sidecar.table.statuses().values()] == [
+        (1, 0, 0)
+    ] * 3
     assert tree(repository) == quarantined
     assert online(triton, "release", "--all", "--force")[0] == 0
     assert (tree(repository), served(sidecar.server, "member", "outer", "by_hand")) == (before, [8, 8, 16])

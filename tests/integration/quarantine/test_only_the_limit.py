@@ -57,7 +57,7 @@ def test_a_version_that_waits_on_disk_is_left_alone(repository, triton, watch, o
         sidecar.check()
     sidecar.look()
     assert (versions(sidecar.server), served(sidecar.server, "m", "outer")) == (["1"], [1, 1])
-    assert (sidecar.statuses()["m"].in_effect, tree(repository)) == (True, before)
+    assert (sidecar.table.statuses()["m"].in_effect, tree(repository)) == (True, before)
     if by == "serve":
         sidecar.server.load("m")
         assert (versions(sidecar.server), served(sidecar.server, "m")) == (["2"], [8])
@@ -76,7 +76,7 @@ def test_without_load_calls_a_waiting_version_gets_no_cap_and_the_status_says_so
     write_model(repository, "m", OTHER, version=2)
     sidecar.check()
     assert on_disk(repository, "m") == [8]
-    assert "version 2 on disk is another engine" in sidecar.statuses()["m"].detail
+    assert "version 2 on disk is another engine" in sidecar.table.statuses()["m"].detail
 
 
 def test_lowering_an_ensemble_neither_deploys_a_neighbour_nor_updates_it_in_place(repository, start_triton, online):
@@ -136,13 +136,13 @@ def test_an_engine_that_came_through_the_api_is_not_swapped_for_the_one_on_disk(
     code, output = online(triton, "quarantine", "m")
     assert (code, "another engine" in output) == (1, True)
     assert sidecar.check().verdict is Verdict.BATCH_DIVERGENT
-    assert sidecar.statuses()["m"].pending
-    assert "another engine" in sidecar.statuses()["m"].detail
+    assert sidecar.table.statuses()["m"].pending
+    assert "another engine" in sidecar.table.statuses()["m"].detail
     assert (answer(triton), served(sidecar.server, "m"), tree(repository)) == (answered, [8], before)
 
     sidecar.server.load("m")
     assert sidecar.check().verdict is Verdict.HEALTHY, "the engine on disk has not been blamed"
-    assert sidecar.statuses() == {}
+    assert sidecar.table.statuses() == {}
 
 
 def test_a_plan_that_was_replaced_and_not_loaded_is_not_deployed(repository, start_triton, watch, online):
@@ -154,7 +154,7 @@ def test_a_plan_that_was_replaced_and_not_loaded_is_not_deployed(repository, sta
     assert online(triton, "quarantine", "m")[0] == 1
     sidecar._settings = sidecar.settings.model_copy(update={"defaults": type(sidecar.settings.defaults)()})
     sidecar.check()
-    assert "no load can change only the limit" in sidecar.statuses()["m"].detail
+    assert "no load can change only the limit" in sidecar.table.statuses()["m"].detail
     assert (answer(triton), on_disk(repository, "m")) == (answered, [8])
 
 
@@ -182,15 +182,15 @@ def test_a_polling_triton_is_recognised_and_a_mended_file_is_no_update_in_place(
     write_model(repository, "n", FAULTY, reference=False)
     sidecar = watch(start_triton("poll"))
     sidecar.observe("m", [result(repository)])
-    assert "unless it polls" in sidecar.statuses()["m"].detail
-    wait_until(lambda: [sidecar.look(), sidecar.statuses()["m"].in_effect][1])
+    assert "unless it polls" in sidecar.table.statuses()["m"].detail
+    wait_until(lambda: [sidecar.look(), sidecar.table.statuses()["m"].in_effect][1])
     sidecar.look()
     sidecar.observe("n", [result(repository, "n")])
-    assert "Waiting for Triton's next poll" in sidecar.statuses()["n"].detail
+    assert "Waiting for Triton's next poll" in sidecar.table.statuses()["n"].detail
 
     path, capped = repository / "m/config.pbtxt", (repository / "m/config.pbtxt").read_text()
     path.write_text(toy_config())
-    wait_until(lambda: [sidecar.look(), path.read_text() == capped and sidecar.statuses()["m"].in_effect][1])
+    wait_until(lambda: [sidecar.look(), path.read_text() == capped and sidecar.table.statuses()["m"].in_effect][1])
 
 
 @pytest.mark.slow
@@ -248,7 +248,7 @@ def test_no_file_is_written_where_that_would_be_an_update_in_place(repository, t
     (repository / "m/config.pbtxt").write_text(toy_config())
     sidecar.look()
     assert (on_disk(repository, "m"), served(sidecar.server, "m")) == ([8], [1])
-    assert "in place" in sidecar.statuses()["m"].detail
+    assert "in place" in sidecar.table.statuses()["m"].detail
 
 
 def test_nor_where_its_rollback_would_be_one(repository, start_triton, online, untouchable):

@@ -49,12 +49,12 @@ def test_a_restart_applies_the_cap_is_rate_limited_and_rolls_back_a_failed_start
 
             for name in "ab":
                 sidecar.observe(name, [result(repository, name)])
-            assert (served(sidecar.server, "a", "b"), sidecar.statuses()["a"].in_effect) == ([1, 8], True)
-            assert "will not be restarted again before" in sidecar.statuses()["b"].detail
+            assert (served(sidecar.server, "a", "b"), sidecar.table.statuses()["a"].in_effect) == ([1, 8], True)
+            assert "will not be restarted again before" in sidecar.table.statuses()["b"].detail
 
             eager = watch(triton, **settings, restart_interval=0)
             eager.observe("fussy", [result(repository, "fussy")])
-            assert "did not start" in eager.statuses()["fussy"].detail
+            assert "did not start" in eager.table.statuses()["fussy"].detail
             assert (on_disk(repository, "fussy"), served(eager.server, "b", "fussy")) == ([8], [1, 8])
         finally:
             container.remove(force=True)

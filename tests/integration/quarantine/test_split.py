@@ -135,7 +135,7 @@ def test_serve_splits_and_goes_on_checking_the_engine_under_its_own_name(reposit
     assert (list(sidecar.loads.engines), engine.ensembles) == (["m"], ("outer",))
     assert (engine.model.config.max_batch_size, engine.sha256) == (4, verdict.engine_sha256)
     assert sidecar.loads.counters["m", "1"] == sidecar.server.statistics(second_name(repository))[0]
-    assert (sidecar.statuses()["m"].action, sidecar.statuses()["m"].in_effect) == ("split", True)
+    assert (sidecar.table.statuses()["m"].action, sidecar.table.statuses()["m"].in_effect) == ("split", True)
     assert is_right(triton, "outer", 7)
 
     (checked,) = check_triton(triton.address, repository=repository).models
@@ -173,7 +173,7 @@ def test_a_revert_is_counted_and_mended(repository, start, watch, lost):
         shutil.rmtree(repository / "m/triton_validator")
         sidecar.server.load("m")
     wait_until(lambda: sidecar.look() is not None and tree(repository) == whole)
-    assert (sidecar.statuses()["m"].reverts, sidecar.statuses()["m"].in_effect) == (1, True)
+    assert (sidecar.table.statuses()["m"].reverts, sidecar.table.statuses()["m"].in_effect) == (1, True)
     assert is_right(triton, "m", 8)
 
 
@@ -189,9 +189,9 @@ def test_in_explicit_mode_a_new_engine_waits_for_its_release(repository, start, 
         sidecar.look()
         sidecar.server.load("m")
         sidecar.look()
-        assert (sidecar.known_faults("m")[0].engine_sha256, weights_served(triton)) == (faulty, "old")
+        assert (sidecar.table.known_faults("m")[0].engine_sha256, weights_served(triton)) == (faulty, "old")
         assert version == "2" or sidecar.check().engine_sha256 == faulty
-        assert "a new engine is on disk" in sidecar.statuses()["m"].detail
+        assert "a new engine is on disk" in sidecar.table.statuses()["m"].detail
         assert "a new engine is on disk" in online(triton, *SPLIT)[1]
     assert weights_served(triton.restart()) == "old"
     write_model(repository, "m", OTHER_WEIGHTS, version=version)
@@ -208,7 +208,7 @@ def test_a_version_beside_the_faulty_one_joins_the_split_when_it_is_loaded(repos
     triton = start(mode, extra="version_policy { latest { num_versions: 2 } }")
     sidecar = watch(triton, control_mode=mode, **SPLITTING)
     sidecar.check()
-    wait_until(lambda: sidecar.look() is not None and sidecar.statuses()["m"].in_effect)
+    wait_until(lambda: sidecar.look() is not None and sidecar.table.statuses()["m"].in_effect)
     first = second_name(repository)
     with losing_no_request(triton, "m", rows=8):
         write_plan(repository, "2", OTHER_WEIGHTS)
@@ -219,7 +219,7 @@ def test_a_version_beside_the_faulty_one_joins_the_split_when_it_is_loaded(repos
         assert weights_served(triton) == "new"
         sidecar.look()
     assert [engine.model.config.max_batch_size for engine in sidecar.loads.engines["m"]] == [1, 1]
-    assert sidecar.statuses()["m"].in_effect
+    assert sidecar.table.statuses()["m"].in_effect
 
 
 @slow
@@ -248,11 +248,11 @@ def test_under_polling_a_new_engine_ends_it(repository, start, watch, version):
     triton = start("poll")
     before, sidecar = tree(repository), watch(triton, control_mode="poll", **SPLITTING)
     sidecar.check()
-    wait_until(lambda: sidecar.look() is not None and sidecar.statuses()["m"].in_effect)
+    wait_until(lambda: sidecar.look() is not None and sidecar.table.statuses()["m"].in_effect)
     with losing_no_request(triton, "m", rows=8):
         write_plan(repository, version, HEALTHY)
         wait_until(lambda: sidecar.look() is not None and ready(triton) == ["m"])
-        while sidecar.statuses():
+        while sidecar.table.statuses():
             with suppress(Reloaded):  # A poll reloads the model once more, as our files leave its folder.
                 assert not sidecar.check().verdict.faulty
             sidecar.look()
@@ -265,7 +265,7 @@ def test_the_rate_limit_holds_a_split_back(repository, start, watch):
     sidecar = watch(start(), max_quarantines_per_hour=0, **SPLITTING)
     before = tree(repository)
     sidecar.check()
-    assert "split refused: the rate limit is reached" in sidecar.statuses()["m"].detail
+    assert "split refused: the rate limit is reached" in sidecar.table.statuses()["m"].detail
     assert tree(repository) == before
 
 
@@ -381,7 +381,7 @@ def test_the_copy_goes_once_a_deleted_model_is_no_longer_served(repository, star
     shutil.rmtree(repository / "m")
     if mode == "explicit":
         sidecar.look()
-        assert (sidecar.statuses()["m"].in_effect, sidecar.statuses()["m"].pending) == (True, False)
+        assert (sidecar.table.statuses()["m"].in_effect, sidecar.table.statuses()["m"].pending) == (True, False)
         code, output = online(triton, *RELEASE, *flags)
         assert (code, "once it is unloaded" in output) == (3, True), output
         assert is_right(triton, "m", 8)

@@ -118,7 +118,7 @@ def test_a_mended_engine_is_released_though_its_largest_batches_may_not_be_sent(
         mended = sidecar.check()
     assert mended.verdict == "healthy"
     assert any(gap.endswith(" to 64") for gap in mended.unchecked), mended.unchecked
-    assert (served(sidecar.server, "m"), sidecar.is_quarantined("m")) == ([64], False)
+    assert (served(sidecar.server, "m"), sidecar.table.is_quarantined("m")) == ([64], False)
 
 
 @pytest.mark.slow
@@ -144,4 +144,4 @@ def test_a_finding_that_is_forgotten_during_a_check_stays_forgotten(repository, 
     flags = ["--triton", triton.address, "--repository", repository, "--state-dir", tmp_path / "state"]
     assert command("release", "m", "--forget", *flags)[0] == 0
     sidecar.sync("m")
-    assert (served(sidecar.server, "m"), sidecar.engines.current("m")) == ([8], [])
+    assert (served(sidecar.server, "m"), sidecar.table.engines.current("m")) == ([8], [])

@@ -101,7 +101,7 @@ def test_keeping_a_cap_in_effect_reads_no_other_models_config(repository, sideca
 
     (repository / "m/config.pbtxt").write_text(toy_config())
     sidecar.sync_changed(sidecar.server.index())
-    assert (on_disk(repository, "m"), sidecar.statuses()["m"].reverts) == ([1], 1)
+    assert (on_disk(repository, "m"), sidecar.table.statuses()["m"].reverts) == ([1], 1)
     assert (asked.keys(), read) == ({"m"}, {"m"})
 
 

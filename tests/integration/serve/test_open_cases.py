@@ -29,7 +29,7 @@ def checks(repository, start_triton, monkeypatch):
         def check():
             sidecar.look()
             check.can_wait.append(sidecar.take(Job("m", routine=True)))
-            return sidecar.describe("m", [sidecar.verdicts.histories["m", "1"].checked])[0]
+            return sidecar.table.describe("m", [sidecar.verdicts.histories["m", "1"].checked])[0]
 
         check.can_wait = []
         return sidecar, check
