@@ -39,7 +39,7 @@ from validator.quarantine.observe import Context
 from validator.quarantine.rules.text import plain
 from validator.repository.config import parse_config, splitting
 from validator.repository.config.limits import with_limit
-from validator.repository.config.marks import uncommented, unmarked
+from validator.repository.config.marks import is_marked, uncommented, unmarked
 from validator.repository.config.splitting import engine_behind, own_name
 from validator.repository.config.traits import is_ensemble, uses_tensorrt
 from validator.serve import model_check, worker
@@ -323,7 +323,9 @@ class Life(RuleBasedStateMachine):
         self.worker.forget_fingerprints()
         self.look()
         after = self.everything()
-        assert after == before or self.worker.is_retrying
+        # An override of ours would hide a deployment, so the load that ends it is tried until there is room.
+        waits_for_room = self.triton.is_full and any(is_marked(each.config) for each in self.triton.served.values())
+        assert after == before or self.worker.is_retrying or (waits_for_room and after[1:3] == before[1:3])
         engine, limit = self.served_engine()
         if engine in self.known_faulty and is_wrong(engine, limit):
             status, is_forced = self.worker.snapshot.quarantines.get("m"), self.record and not self.record.held

@@ -29,6 +29,8 @@ class History:
         self.checked: ModelResult | None = None
         self.load: int | None = None
         """The load that `checked` is about."""
+        self.hash_in_doubt = False
+        """That load may have been of another plan than the one that was hashed."""
         self.totals = Totals()
         self.evidenced: object = None
         self.announced: object = None
@@ -88,7 +90,7 @@ class History:
     def record(self, fresh: ModelResult, engine: LoadedModel, rotated: bool) -> None:
         self.count_check(fresh)
         if not (fresh.verdict.undecided and self.pipeline_fault(engine)):
-            self.checked, self.load = without_arrays(fresh), engine.load
+            self.checked, self.load, self.hash_in_doubt = without_arrays(fresh), engine.load, engine.has_late_files
         if fresh.verdict is not Verdict.HEALTHY or fresh.errored or fresh.reference is None:
             self.answers.clear()  # A doubt is settled by other inputs, and by a reference that really runs.
         if rotated and fresh.verdict is not Verdict.INCONCLUSIVE:

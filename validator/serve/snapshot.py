@@ -21,6 +21,8 @@ class ModelView:
     retrying: bool = False
     counters: Statistics | None = None
     totals: Totals = field(default_factory=Totals)
+    may_be_other: bool = False
+    """`result` is stale, and no sure hash says that it is about this engine."""
     exposed_rows: int | None = None
     """Clients' rows that ran at a size not known right, if the engine was found faulty. No reload makes it fall."""
 
@@ -66,8 +68,8 @@ class Snapshot:
             return is_curable or not (status and status.action == "split" and (status.in_effect or status.pending))
         if status and status.in_effect and status.action == "fallback":
             return True
-        if view.stale and view.engine.sha256 != result.engine_sha256:
-            return False  # It may be another engine, of which the cap may cure nothing.
+        if view.may_be_other:
+            return False  # The cap may cure nothing of another engine.
         capped = 0 < view.served_batch_size <= (result.safe_batch_size or 0)
         # A split that is served holds, even while a new engine waits for its release.
         is_settled = view.engine.model.config.name != result.name or not (status and status.pending)

@@ -57,7 +57,9 @@ class VerdictTable:
         for engine, history in engines:
             if result := shown.get(engine.model.version):
                 stale = history.load != engine.load or self._loads.may_have_reloaded(engine.key)
-                yield ModelView(result, engine, stale, retrying, self._loads.counters.get(engine.key), history.totals)
+                may_be_other = stale and (history.hash_in_doubt or engine.sha256 != result.engine_sha256)
+                counters = self._loads.counters.get(engine.key)
+                yield ModelView(result, engine, stale, retrying, counters, history.totals, may_be_other)
 
     def _blamed(self, result: ModelResult) -> ModelResult:
         served = self._loads.engine((result.name, result.version)) if result.verdict.faulty else None

@@ -11,6 +11,7 @@ from tests.support.quarantine import tree
 from tests.support.simulated_life import FULL, SAFE, Life, is_wrong
 from validator.core.results import Verdict
 from validator.repository.config import parse_config
+from validator.repository.config.marks import is_marked
 from validator.serve import model_check
 from validator.serve.sidecar import startup_problems
 from validator.state.status import status_of
@@ -68,6 +69,15 @@ HARD_SEQUENCES = {
         life.quarantine("cap"),
         life.edit_config("dynamic_batching {{}}  # {}", then="look"),
         life.check(lucky=True),
+    ),
+    # A verdict that was filed under a doubted hash says nothing of the engine that really has it.
+    "doubted hash": lambda life: (
+        life.start("explicit", "unload", is_told=False, then="poll"),
+        life.fill_the_gpu(True),
+        life.deploy("wrong", load=True, then="poll"),
+        life.quarantine("cap", then="serve"),
+        life.restart_triton(then="look"),
+        life.quarantine("cap", then="look"),
     ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
@@ -343,6 +353,17 @@ def test_the_stored_status_says_why_a_cap_cannot_be_put_back(life):
     life.wait(30)
     life.serve()
     assert (status_of(life.record).in_effect, status_of(life.record).detail) == (True, "")
+
+
+def test_an_override_that_a_full_gpu_kept_ends_once_there_is_room(life):
+    life.start("explicit", "cap", is_told=False, then="poll")
+    life.quarantine("split", die_after=42)
+    life.fill_the_gpu(True)
+    life.settle()
+    assert (is_marked(life.triton.served["m"].config), life.served_engine()) == (True, (b"bad-0", 1))
+    life.fill_the_gpu(False)
+    life.check()
+    assert (is_marked(life.triton.served["m"].config), life.served_engine()) == (False, (b"bad-0", 1))
 
 
 def test_a_repeat_check_makes_no_load_call_to_ask_for_the_control_mode(life):
