@@ -56,7 +56,7 @@ def observe(record: Quarantine, state: State, context: Context) -> Diff:
         placeholders=placeholders,
         placeholders_on_disk=frozenset(_placeholders_among(record.applied.second_folders)),
         every_config=tuple(triton.configs.by_name.values()) if triton else (),
-        maybe_replaced=frozenset(name for name in loaded if _may_be_replaced(name, files, loaded, context)),
+        maybe_replaced=frozenset(name for name in loaded if _may_be_replaced(name, record, files, loaded, context)),
         others=tuple(other for other in neighbours if other.model != key.model),
         replaced=frozenset(filter(context.is_replaced, loaded) if context.is_replaced else ()),
         may_be_new=context.may_be_new,
@@ -122,13 +122,14 @@ def _related(record: Quarantine, on_disk: Iterable[str], configs: ServedConfigs)
 
 
 def _may_be_replaced(
-    name: str, files: Mapping[str, ConfigFile], loaded: Mapping[str, Served], context: Context
+    name: str, record: Quarantine, files: Mapping[str, ConfigFile], loaded: Mapping[str, Served], context: Context
 ) -> bool:
-    """Where nobody has followed the model's loads, only the dates of its files can tell."""
+    """Where nobody has followed its loads, only its files' dates can tell. A release by hand serves the disk."""
     if name not in files:
         return False
-    known = context.may_be_replaced(name)
-    return not files[name].late_versions.isdisjoint(loaded[name].versions) if known is None else known
+    if (known := context.may_be_replaced(name)) is not None:
+        return known
+    return record.held and not files[name].late_versions.isdisjoint(loaded[name].versions)
 
 
 def _placeholders_among(folders: Sequence[str]) -> Iterator[str]:

@@ -99,32 +99,36 @@ def reconcile(record: Quarantine, locked: LockedState, context: Context, patient
     try:
         return _converge(record, locked, context, patient)
     except Rejected as rejection:
-        if context.settings.dry_run:
-            raise
-        locked.audit(record.model, "roll back", str(rejection))
-        was_releasing = record.is_releasing
-        record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
-        if isinstance(rejection, OtherEngine) and rejection.model == record.model:
-            unserved = observe(record, locked.state, context).engines.values()
-            record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
-        blamed = record.desired.engines
-        if was_releasing and blamed:  # The full limit is our doing, not a deployment, so a new engine is capped again.
-            record = policy.about(record, observe(record, locked.state, context).seen.engines.values())
-        locked.put(record)
-        if isinstance(rejection, _DidNotStart) and context.triton:
-            record = _converge(record, locked, replace(context, triton=None), patient).record
-            locked.audit(
-                record.model, f"restart the container {context.settings.restart_container}", "it is rolled back"
-            )
-            restart(context.settings, context.triton.server)
-        record = _converge(record, locked, replace(context, may_be_new=False), patient).record
-        if was_releasing:
-            locked.put(record.with_desired(engines=blamed))
+        if not context.settings.dry_run:
+            _roll_back(record, rejection, locked, context, patient)
         raise
     except Refused as refusal:
         if (record := locked.saved(record)).status.effect == "pending":
             locked.put(record.with_status(detail=f"{refusal}."))
         raise
+
+
+def _roll_back(record: Quarantine, rejection: Rejected, locked: LockedState, context: Context, patient: bool) -> None:
+    locked.audit(record.model, "roll back", str(rejection))
+    was_releasing = record.is_releasing
+    record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
+    if isinstance(rejection, OtherEngine) and rejection.model == record.model:
+        unserved = observe(record, locked.state, context).engines.values()
+        record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
+    blamed = record.desired.engines
+    if was_releasing and blamed:  # The full limit is our doing, not a deployment, so a new engine is capped again.
+        record = policy.about(record, observe(record, locked.state, context).seen.engines.values())
+    locked.put(record)
+    try:
+        if isinstance(rejection, _DidNotStart) and context.triton:
+            record = _converge(record, locked, replace(context, triton=None), patient).record
+            container = context.settings.restart_container
+            locked.audit(record.model, f"restart the container {container}", "it is rolled back")
+            restart(context.settings, context.triton.server)
+        _converge(record, locked, replace(context, may_be_new=False), patient)
+    finally:
+        if was_releasing:
+            locked.put(locked.saved(record).with_desired(engines=blamed))
 
 
 def _converge(record: Quarantine, locked: LockedState, context: Context, patient: bool) -> Reconciled:

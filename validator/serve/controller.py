@@ -14,6 +14,7 @@ from functools import cache
 from validator.core.errors import (
     BucketOutage,
     OtherEngine,
+    Refused,
     Rejected,
     StateBusy,
     StorageError,
@@ -158,8 +159,11 @@ class QuarantineController:
                 if checked and self._is_unproven(name, checked):
                     context = replace(context, may_be_new=False)
                 synced = Sync(name, self._engines.of(name), locked, context, self._recorder).run(record, checked)
-            except Rejected:  # The rollback says why in the record, and when to try again.
-                item.checked = None
+            except Refused as refusal:
+                if isinstance(refusal, Rejected):  # The rollback says why in the record, and when to try again.
+                    item.checked = None
+                self.table.read()
+                item.fingerprint = self._fingerprint(name)  # Or our own attempt ends the wait for the next.
                 raise
             finally:
                 self._follow_record(name)

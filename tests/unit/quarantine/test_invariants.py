@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from tests.support.quarantine import tree
-from tests.support.simulated_life import FULL, SAFE, Life, is_wrong
+from tests.support.simulated_life import FULL, SAFE, Life, is_wrong, sha256
 from validator.core.results import Verdict
 from validator.repository.config import parse_config
 from validator.repository.config.marks import is_marked
@@ -38,6 +38,18 @@ HARD_SEQUENCES = {
         life.deploy("bad", then="look"),
         life.deploy("earlier", then="serve"),
         life.deploy("earlier", load=True, then="serve"),
+    ),
+    # Nor over a faulty successor, while a third engine waits on disk.
+    "old split beside a waiting version": lambda life: (
+        life.start("explicit", "split", is_told=False),
+        life.deploy("wrong", new_version=True, with_config=True, load=True),
+        life.deploy("good", new_version=True, with_config=True, then="serve"),
+    ),
+    # A release must not deploy a plan that replaced one which had not yet run.
+    "release of a plan that waits": lambda life: (
+        life.start("explicit", "cap", is_told=False, private_copy=True),
+        life.restart_triton(then="look"),
+        life.deploy("good", then="serve"),
     ),
     # A split must not deploy a waiting version, even one that the quarantine is about.
     "split of a waiting version": lambda life: (
@@ -364,6 +376,28 @@ def test_an_override_that_a_full_gpu_kept_ends_once_there_is_room(life):
     life.fill_the_gpu(False)
     life.check()
     assert (is_marked(life.triton.served["m"].config), life.served_engine()) == (False, (b"bad-0", 1))
+
+
+def test_a_release_whose_rollback_fails_too_waits_for_its_retry_and_blames_no_sound_engine(life):
+    life.start("explicit", "cap")
+    life.deploy("good", load=True, then="look")
+    life.edit_config("dynamic_batching {{ max_queue_delay_microseconds: {} }}", then="look")
+    life.load("m")
+    life.edit_config("dynamic_batching {{ max_queue_delay_microseconds: {} }}")
+    life.fill_the_gpu(True)
+    life.serve()
+    assert life.record.desired.engines == (sha256(b"bad-0"),)
+    life.fill_the_gpu(False)
+    life.wait(700)
+    life.serve()
+    assert (life.record, life.served_engine()) == (None, (b"good-1", FULL))
+
+
+def test_a_forced_release_serves_the_plan_that_waits_on_disk(life):
+    life.start("explicit", "cap")
+    life.deploy("good")
+    life.release("force")
+    assert life.served_engine() == (b"good-1", FULL)
 
 
 def test_a_repeat_check_makes_no_load_call_to_ask_for_the_control_mode(life):

@@ -73,8 +73,6 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
     hidden = mitigation and mitigation.onnx_name and change.has_successor and change.model not in change.writes
     if hidden and mitigation and (mitigation.onnx_name == COPY_NAME or _lacks_onnx(change, change.seen.engines)):
         yield do.Reject(change.model, "a new engine was deployed, and the fallback has no ONNX file for it")
-    if mitigation and mitigation.action == "split" and not (change.model in change.writes and change.has_successor):
-        yield from following_deployments(change, mitigation, now)
     if record.desired.engines and hashes_of(change.engines):
         is_free = record.action == "unload" or change.is_outstanding or change.file in change.reverted
         is_new = is_free and change.are_new(change.engines)
@@ -83,6 +81,8 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
         is_new = is_free and change.seen.may_be_new and not record.applied.trying
     if is_new and not record.is_only_cache:
         yield awaiting_check(change)
+    if mitigation and mitigation.action == "split":
+        yield from following_deployments(change, mitigation, now)
 
 
 def _preparation(change: Diff, loads: Loads, now: float) -> Iterator[Action | Done]:

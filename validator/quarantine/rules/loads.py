@@ -121,8 +121,7 @@ class Loads:
             yield engine_would_change(change, why)
 
     def _may_be_replaced(self, name: str) -> bool:
-        change = self._change
-        return name in change.seen.maybe_replaced and is_plan(self._served[name].config) and change.record.held
+        return name in self._change.seen.maybe_replaced and is_plan(self._served[name].config)
 
     def _shield_members(self, ensemble: str) -> Iterator[Action]:
         """Loading an ensemble also loads each member whose folder has changed."""
