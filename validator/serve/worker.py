@@ -190,7 +190,7 @@ class Worker:
             self._queue.finish(job, check.cost, decided, time.monotonic())
             self._mention_budget()
         self._loads.recount(job.name)
-        if self._quarantines.stored.get(job.name) != before or self._loads.has_reloaded(job.name):
+        if self._quarantines.stored.get(job.name) != before or not check.is_current:
             self._look()  # We, or a command, may just have changed what is served.
         else:
             self._publish()

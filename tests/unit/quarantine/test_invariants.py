@@ -91,6 +91,15 @@ HARD_SEQUENCES = {
         life.restart_triton(then="look"),
         life.quarantine("cap", then="look"),
     ),
+    # The end of an overtaken check must not publish the last look again, here with an unload that has been undone.
+    "overtaken check": lambda life: (
+        life.start("explicit", "cap", then="look"),
+        life.check(is_concluded=False),
+        life.quarantine("unload"),
+        life.deploy("earlier", new_version=True, with_config=True, then="look"),
+        life.load("m"),
+        life.check(),
+    ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
         life.start("poll", "cap", is_told=False),
