@@ -129,6 +129,10 @@ class SteppedWorker(Worker):
     def is_retrying(self):
         return any(item.problem for item in self.controller.table.items.values())
 
+    @property
+    def has_unchecked_load(self):
+        return any(slot.changed_at is not None for slot in self._queue._slots.values())
+
     def forget_fingerprints(self):
         for item in self.controller.table.items.values():
             item.fingerprint = None
@@ -348,7 +352,7 @@ class Life(RuleBasedStateMachine):
             before = self.everything()
             self.host.sleep(1.5)
             self.step(self.worker.work)
-            quiet = quiet + 1 if self.everything() == before and not self.worker._queue.has_fresh_changes() else 0
+            quiet = quiet + 1 if self.everything() == before and not self.worker.has_unchecked_load else 0
             if quiet == 2:
                 return
         assert self.host.is_disk_full and self.worker.is_retrying, "the sidecar never comes to rest"

@@ -159,9 +159,10 @@ class QuarantineController:
                 if checked and self._is_unproven(name, checked):
                     context = replace(context, may_be_new=False)
                 synced = Sync(name, self._engines.of(name), locked, context, self._recorder).run(record, checked)
-            except Refused as refusal:
-                if isinstance(refusal, Rejected):  # The rollback says why in the record, and when to try again.
-                    item.checked = None
+            except Rejected:  # The rollback says why in the record, and when to try again.
+                item.checked = None
+                raise
+            except Refused:
                 self.table.read()
                 item.fingerprint = self._fingerprint(name)  # Or our own attempt ends the wait for the next.
                 raise

@@ -100,6 +100,15 @@ HARD_SEQUENCES = {
         life.load("m"),
         life.check(),
     ),
+    # A rollback that waits for a poll must be followed up at once.
+    "rollback under polling": lambda life: (
+        life.start("poll", "cap", is_told=False),
+        life.release("forget"),
+        life.fill_the_gpu(True),
+        life.quarantine("cap", then="poll"),
+        life.look(),
+        life.settle(),
+    ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
         life.start("poll", "cap", is_told=False),
