@@ -157,7 +157,7 @@ class QuarantineController:
                 checked = item.checked = self._still_true(name)
                 record = self._as_seen(name, context)
                 if checked and self._is_unproven(name, checked):
-                    context = replace(context, may_be_new=False)
+                    item.unproven, context = item.loads, replace(context, may_be_new=False)
                 synced = Sync(name, self._engines.of(name), locked, context, self._recorder).run(record, checked)
             except Rejected:  # The rollback says why in the record, and when to try again.
                 item.checked = None
@@ -270,11 +270,11 @@ class QuarantineController:
         return TritonControl(self._server, self._settings, self._loads.configs)
 
     def _context(self, name: str) -> Context:
-        record, loads = self.table.stored.get(name), self._loads
+        record, item, loads = self.table.stored.get(name), self.table.item(name), self._loads
         is_about_engine = not (record and record.desired.by_hand) or record.desired.had_fault or self._engines.of(name)
-        may_be_new = bool(is_about_engine) and self._clock() < self.table.item(name).awaited_until
-        triton, serials = self._triton(), loads.serials(name)
-        if serials and serials == self.table.item(name).explicit_during and not loads.has_reloaded(name):
+        has_a_chance = self._clock() < item.awaited_until and not loads.still_serves(name, item.unproven)
+        may_be_new, triton = bool(is_about_engine) and has_a_chance, self._triton()
+        if loads.still_serves(name, item.explicit_during):
             triton.explicit = True  # It cannot have restarted in another mode.
         return Context(
             self._settings,

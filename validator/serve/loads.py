@@ -204,6 +204,9 @@ class LoadTracker:
         engines = self.engines.get(name)
         return any(self._restamped(engine).may_be_replaced(self._settings) for engine in engines) if engines else None
 
+    def still_serves(self, name: str, serials: tuple[int, ...]) -> bool:
+        return bool(serials) and serials == self.serials(name) and not self.has_reloaded(name)
+
     def has_reloaded(self, name: str) -> bool:
         return any(self.may_have_reloaded(engine.key) for engine in self.engines.get(name, ()))
 

@@ -43,6 +43,8 @@ class Item:
     problem: str = ""
     awaited_until: float = math.inf
     has_been_checked: bool = False
+    unproven: tuple[int, ...] = ()
+    """The loads that had their chance to show a fix, and did not."""
     was_replaced: bool = False
     """At the last sync, Triton served another engine than the one on disk."""
     explicit_during: tuple[int, ...] = ()

@@ -109,6 +109,15 @@ HARD_SEQUENCES = {
         life.look(),
         life.settle(),
     ),
+    # A load that was checked and is no fix must not be awaited again, though a dry run cannot put the cap back.
+    "dry run without a hash": lambda life: (
+        life.start("explicit", "fallback"),
+        life.quarantine("cap"),
+        life.deploy("good", new_version=True, load=True, then="look"),
+        life.deploy("earlier", then="serve"),
+        life.edit_config("dynamic_batching {{}}  # {}", then="look"),
+        life.restart_sidecar(dry_run=True, then="serve"),
+    ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
         life.start("poll", "cap", is_told=False),
