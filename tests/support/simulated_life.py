@@ -146,7 +146,7 @@ class Life(RuleBasedStateMachine):
         self.repository.mkdir()
         self.triton = None
         self.serial, self.known_faulty, self.lucky = itertools.count(1), set(), False
-        self.unsaved, self.last_seen = set(), None
+        self.unsaved, self.misfiled, self.last_seen = set(), set(), None
 
     def teardown(self):
         self.monkeypatch.undo()
@@ -184,6 +184,7 @@ class Life(RuleBasedStateMachine):
             found = {self.probed for result in fresh if result.verdict.faulty and not is_overtaken}
             self.unsaved |= found - self.known_faulty if self.host.is_disk_full else set()
             self.known_faulty |= found
+            self.misfiled |= {each for each in found if fresh[-1].engine_sha256 not in (None, sha256(each))}
             add_check(controller, name, fresh)
 
         patch(model_check, "check_model", self.check_model)
@@ -494,8 +495,10 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def the_gate_passes_no_faulty_or_unchecked_engine(self):
-        version, _ = self.triton.engine_of("m")
-        if version and (version.content in self.known_faulty or not version.was_checked):
+        """A fault that was filed under the hash of a waiting plan is known again only where it shows."""
+        version, limit = self.triton.engine_of("m")
+        known = self.known_faulty - {engine for engine in self.misfiled if not is_wrong(engine, limit)}
+        if version and (version.content in known or not version.was_checked):
             gate = Gate(lambda: self.worker.snapshot, self.triton, self.settings)
             for question in (Question(), Question(("m",))):
                 assert not gate.ask(question, asked_at=0).passed

@@ -132,7 +132,8 @@ class Sync:
         self._expect_reload()
         record, requeue_after = apply(change.record, self._locked, self._context)
         self._locked.update(started=started)
-        return Synced(record, requeue_after, Inaction(), record.applied.explicit and record.status.effect == "served")
+        was_loaded = record.applied.explicit and record.status.effect == "served" and record.action != "unload"
+        return Synced(record, requeue_after, Inaction(), compared_engines=was_loaded)
 
     def _rehearse(self, asked: Quarantine) -> Inaction:
         wanted, change = asked.desired.wanted, None

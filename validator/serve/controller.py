@@ -322,11 +322,11 @@ class QuarantineController:
         except (ValidatorError, OSError) as error:
             if str(error) != item.problem:
                 log.error("cannot quarantine or release %s: %s", name, error)
-            if isinstance(error, OtherEngine):
-                self._loads.disown(error.model)
-                self._engines.revise(error.model, lambda each: replace(each, sha256=None))
+            if isinstance(cause := error.__cause__ or error, OtherEngine):
+                self._loads.disown(cause.model)
+                self._engines.revise(cause.model, lambda each: replace(each, sha256=None))
                 if self._recorder:
-                    self._recorder.disown(error.model)
+                    self._recorder.disown(cause.model)
             item.problem, item.failures = "" if isinstance(error, Rejected) else str(error), item.failures + 1
             if item.checked or not item.problem:
                 self._engines.revise(

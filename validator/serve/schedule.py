@@ -32,6 +32,7 @@ class _Slot:
     cost: float = 0.0
     failures: int = 0
     goes_last: bool = False
+    wins_ties: bool = False
 
 
 class CheckQueue:
@@ -42,12 +43,17 @@ class CheckQueue:
         self.interval = interval
         """The interval in force: the setting, or longer if the budget needs it."""
 
-    def follow(self, identities: Mapping[str, Hashable], now: float, last: Collection[str] = ()) -> None:
-        """Take on the served models. One whose identity is new goes to the front, those in `last` behind the rest."""
+    def follow(
+        self, identities: Mapping[str, Hashable], now: float, first: Collection[str] = (), last: Collection[str] = ()
+    ) -> None:
+        """Take on the served models. One whose identity is new goes to the front.
+
+        Those in `first` go before others that changed at the same moment, and those in `last` behind all changes.
+        """
         self._slots = {name: self._slots.get(name) or _Slot(None) for name in identities}
         delay = self._rng.uniform(0, min(_CHANGE_JITTER_SECONDS, self._interval))
         for name, slot in self._slots.items():
-            slot.goes_last = name in last
+            slot.wins_ties, slot.goes_last = name in first, name in last
             if slot.identity != identities[name]:
                 slot.identity = identities[name]
                 self.hurry(name, now, delay)
@@ -64,11 +70,12 @@ class CheckQueue:
         if not due:
             return None
         self._accrue(now)
-        changes = {name: at for _, name in due if (at := self._slots[name].changed_at) is not None}
-        if changes:
-            ranks = {
-                name: (self._slots[name].failures, self._slots[name].goes_last, -changes[name]) for name in changes
-            }
+        ranks = {
+            name: (slot.failures, slot.goes_last, -slot.changed_at, not slot.wins_ties)
+            for _, name in due
+            if (slot := self._slots[name]).changed_at is not None
+        }
+        if ranks:
             return Job(min(ranks, key=ranks.__getitem__), False, now)
         retries = [name for _, name in due if self.is_retrying(name)]
         affordable = [name for _, name in due[:1] if self._slots[name].cost <= self._credit]

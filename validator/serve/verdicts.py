@@ -10,6 +10,7 @@ from validator.serve.history import History, Totals
 from validator.serve.loads import LoadTracker, VersionKey
 from validator.serve.quarantines import QuarantineTable
 from validator.serve.snapshot import ModelView
+from validator.state.evidence import record_for
 from validator.triton.server import IndexEntry
 
 
@@ -57,7 +58,8 @@ class VerdictTable:
         for engine, history in engines:
             if result := shown.get(engine.model.version):
                 stale = history.load != engine.load or self._loads.may_have_reloaded(engine.key)
-                may_be_other = stale and (history.hash_in_doubt or engine.sha256 != result.engine_sha256)
+                filed = history if history.checked else record_for(self._quarantines.engines.of(name), result)
+                may_be_other = stale and (not filed or filed.hash_in_doubt or engine.sha256 != result.engine_sha256)
                 counters = self._loads.counters.get(engine.key)
                 yield ModelView(result, engine, stale, retrying, counters, history.totals, may_be_other)
 

@@ -141,7 +141,9 @@ class Worker:
         engines = self._loads.engines
         # A faulty member is capped before a pipeline sends batches through it.
         pipelines = set(filter(self._loads.is_pipeline, engines))
-        self._queue.follow({name: self._loads.serials(name) for name in engines}, now, last=pipelines)
+        # A known fault may count as contained only after its check, which must not wait for a whole restart's.
+        faulty = set(filter(self._quarantines.engines.current, self._quarantines.engines.models))
+        self._queue.follow({name: self._loads.serials(name) for name in engines}, now, faulty, pipelines)
         again |= {name for name in engines if changed and changed.intersection(shadows_of(self._settings, name))}
         for name in again:
             self._queue.hurry(name, now)

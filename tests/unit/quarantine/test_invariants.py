@@ -118,6 +118,13 @@ HARD_SEQUENCES = {
         life.edit_config("dynamic_batching {{}}  # {}", then="look"),
         life.restart_sidecar(dry_run=True, then="serve"),
     ),
+    # The same, where only the stored verdict is left.
+    "doubted hash after a restart": lambda life: (
+        life.start("explicit", "unload", then="look"),
+        life.deploy("wrong", then="serve"),
+        life.quarantine("cap"),
+        life.restart_sidecar(then="look"),
+    ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
         life.start("poll", "cap", is_told=False),
@@ -418,6 +425,14 @@ def test_a_release_whose_rollback_fails_too_waits_for_its_retry_and_blames_no_so
     life.wait(700)
     life.serve()
     assert (life.record, life.served_engine()) == (None, (b"good-1", FULL))
+
+
+def test_a_plan_that_is_shown_not_to_be_served_loses_the_blame_also_where_a_cap_is_only_put_back(life):
+    life.start("explicit", "cap")
+    life.deploy("bad", new_version=True, with_config=True, load=True, then="look")
+    life.deploy("good", then="serve")
+    assert life.served_engine() == (b"bad-1", FULL)
+    assert [each.sha256 for each in life.store.read().engines if each.current] == [None]
 
 
 def test_a_forced_release_serves_the_plan_that_waits_on_disk(life):

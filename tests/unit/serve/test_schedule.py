@@ -91,3 +91,11 @@ def test_a_removed_model_gets_no_turn():
     queue.follow({}, 1)
     queue.finish(Job("m", routine=False), 1, True, 2)
     assert queue.next_job(1000) is None
+
+
+def test_a_known_fault_is_checked_first_after_a_restart_but_not_before_a_later_change():
+    queue = CheckQueue(60, 0.01, 0, random.Random(0))
+    queue.follow(dict.fromkeys("abz", 1), 0, first={"z"})
+    assert queue.next_job(2).name == "z"
+    queue.follow({"a": 1, "b": 2, "z": 1}, 2, first={"z"})
+    assert queue.next_job(4).name == "b"

@@ -136,7 +136,7 @@ def _undoable(locked: LockedState, record: Quarantine, optional: bool = False) -
         elif record.applied.trying:
             raise
         else:
-            raise Refused(str(rejection)) from None
+            raise Refused(str(rejection)) from rejection
 
 
 def _why(record: Quarantine) -> str:
