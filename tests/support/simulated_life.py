@@ -307,9 +307,10 @@ class Life(RuleBasedStateMachine):
     def check(self, lucky=False, is_concluded=True, die_after=None):
         """A `lucky` check misses a fault in batches. Anything may happen before a check is concluded."""
         self.step(self.worker.conclude_check)
-        # A sidecar that did not see the load knows a replaced engine only by its fault.
+        # A sidecar that did not see the load, or doubts a hash, knows a replaced engine only by its fault.
         engine = self.worker._loads.engine(("m", str(self.version)))
-        self.lucky = lucky and not (engine and not engine.saw_load and self.replaced_plan())
+        is_in_doubt = any(each.hash_in_doubt for each in self.worker.controller.table.engines.of("m"))
+        self.lucky = lucky and not (is_in_doubt or (engine and not engine.saw_load and self.replaced_plan()))
         self.worker.start_check()
         self.lucky = False
         if is_concluded:

@@ -125,6 +125,16 @@ HARD_SEQUENCES = {
         life.quarantine("cap"),
         life.restart_sidecar(then="look"),
     ),
+    # A command that is rolled back must not erase why the sidecar's own change is pending.
+    "two rollbacks": lambda life: (
+        life.start("explicit", "fallback", then="nothing"),
+        life.deploy("wrong", with_config=True, load=True),
+        life.quarantine("cap"),
+        life.fill_the_gpu(True),
+        life.serve(),
+        life.quarantine("fallback"),
+        life.settle(),
+    ),
     # A check of a version that has gone must release nothing.
     "version gone": lambda life: (
         life.start("poll", "cap", is_told=False),
