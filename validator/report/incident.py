@@ -88,7 +88,8 @@ def _sections(incident: Incident) -> dict[str, dict[str, str]]:
 def _timeline(incident: Incident) -> dict[str, str]:
     found, contained, has_fault = incident.detected_at, incident.contained_at, incident.state != "no_fault"
     before = f", but before {_when(incident.first_seen_at)}" if incident.first_seen_at else ""
-    after = f", {contained - found:,.1f} s after it was found" if contained and found else ""
+    delay = contained - found if contained and found else None  # A quarantine by hand may come first.
+    after = "" if delay is None else f", {abs(delay):,.1f} s {'before' if delay < 0 else 'after'} it was found"
     uncontained = "not yet" if incident.state == "exposed" and not incident.partial else "unknown" * has_fault
     again = {
         f"Exposed again{f' ({number})' * (len(incident.exposed_again) > 1)}": _interval(each)

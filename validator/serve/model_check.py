@@ -250,7 +250,7 @@ class ModelCheck:
         status = self._quarantines.statuses().get(self._name)
         if not (status and status.in_effect and self._histories[result.version].load != engine.load):
             return
-        known = record_for(self._quarantines.engines.current(self._name), result)
+        known = record_for(self._quarantines.engines.of(self._name), result)
         fault, is_healthy = known.result if known else result, result.verdict is Verdict.HEALTHY
         is_capped = known and 0 < (result.max_batch_size or 0) <= (fault.safe_batch_size or 0)
         # Under a cap of 1 there may be nothing left to compare, and that is what the cap is for.

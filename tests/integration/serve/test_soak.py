@@ -81,12 +81,12 @@ class Soak:
         return footprint
 
     def footprint(self):
-        """The least of several readings, since a request in flight holds a thread and a socket."""
+        """The least of many readings, since each check or request in flight holds threads and a socket."""
         process, readings = Path(f"/proc/{self.serve.process.pid}"), []
 
         def read():
             readings.append([len(list((process / folder).iterdir())) for folder in ("task", "fd")])
-            return len(readings) == 5
+            return len(readings) == 50
 
         self.serve.wait_for(read)
         megabytes = round(self.serve.metric("process_resident_memory_bytes") / 1e6, 1)

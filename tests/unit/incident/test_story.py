@@ -246,3 +246,9 @@ def test_valid_json_with_impossible_values_is_a_damaged_file(tell, tmp_path, dam
     path.write_text(json.dumps(history))
     assert list(histories(tmp_path, "m")) == []
     assert command("incident", "m", "--state-dir", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(("found_at", "words"), [(3.0, "1.0 s after it was found"), (9.0, "5.0 s before it was found")])
+def test_a_quarantine_by_hand_may_contain_a_fault_before_it_is_found(tell, found_at, words):
+    episode = replace(then(found(), load(4.0, 1, limit=1)), quarantined_at=3.5, detected_at=found_at)
+    assert words in tell(episode, held("cap"))["text"]

@@ -445,6 +445,14 @@ def test_a_plan_that_is_shown_not_to_be_served_loses_the_blame_also_where_a_cap_
     assert [each.sha256 for each in life.store.read().engines if each.current] == [None]
 
 
+def test_a_faulty_engine_that_returns_under_the_cap_is_never_logged_as_healthy(life, caplog):
+    life.start("explicit", "cap")
+    life.deploy("bad", with_config=True, load=True, then="serve")
+    with caplog.at_level(logging.INFO):
+        life.deploy("earlier", load=True, then="serve")
+    assert ("version 1 is contained" in caplog.text, "is healthy" in caplog.text) == (True, False)
+
+
 def test_a_forced_release_serves_the_plan_that_waits_on_disk(life):
     life.start("explicit", "cap")
     life.deploy("good")
