@@ -39,9 +39,8 @@ class Exposure:
     ) -> None:
         by_hand = (each for each in self._quarantines.stored.values() if each.held and each.desired.by_hand)
         held = {record.model: record.desired.wanted.limit for record in by_hand}
-        records = self._quarantines.engines
         with self._errors.shield(_TASK):
-            followed = {*engines, *held, *filter(records.current, records.models)}
+            followed = {*engines, *held, *self._quarantines.engines.with_findings}
             self._recorder.follow(followed)
             self._recorder.read_all(statistics, asked_at)
             for name, limit in held.items():

@@ -247,8 +247,9 @@ class ModelCheck:
             raise Reloaded
 
     def _mention_cap(self, engine: LoadedModel, result: ModelResult) -> None:
-        status = self._quarantines.statuses().get(self._name)
-        if not (status and status.in_effect and self._histories[result.version].load != engine.load):
+        if self._histories[result.version].load == engine.load or not self._quarantines.record(self._name):
+            return
+        if not self._quarantines.statuses()[self._name].in_effect:
             return
         known = record_for(self._quarantines.engines.of(self._name), result)
         fault, is_healthy = known.result if known else result, result.verdict is Verdict.HEALTHY

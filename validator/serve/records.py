@@ -30,6 +30,11 @@ class EngineRecords:
         return {*self._stored, *self._unsaved}
 
     @property
+    def with_findings(self) -> set[str]:
+        """The models whose deployed engine has a record."""
+        return set(filter(self.current, self.models))
+
+    @property
     def is_saved(self) -> bool:
         return not self._unsaved
 

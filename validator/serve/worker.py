@@ -142,7 +142,7 @@ class Worker:
         # A faulty member is capped before a pipeline sends batches through it.
         pipelines = set(filter(self._loads.is_pipeline, engines))
         # A known fault may count as contained only after its check, which must not wait for a whole restart's.
-        faulty = set(filter(self._quarantines.engines.current, self._quarantines.engines.models))
+        faulty = self._quarantines.engines.with_findings
         self._queue.follow({name: self._loads.serials(name) for name in engines}, now, faulty, pipelines)
         again |= {name for name in engines if changed and changed.intersection(shadows_of(self._settings, name))}
         for name in again:
@@ -174,7 +174,7 @@ class Worker:
         self._checks.start(ModelCheck(*parts, job, self._pause, self._lock))
 
     def _conclude(self, check: ModelCheck, results: Callable[[], list[ModelResult]]) -> None:
-        job, decided, before = check.job, None, self._quarantines.records.get(check.job.name)
+        job, decided, before = check.job, None, self._quarantines.record(check.job.name)
         try:
             decided = check.conclude(results(), self._versions, partial(self._take_in, job.name))
         except Reloaded:

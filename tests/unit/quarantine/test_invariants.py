@@ -118,7 +118,7 @@ HARD_SEQUENCES = {
         life.edit_config("dynamic_batching {{}}  # {}", then="look"),
         life.restart_sidecar(dry_run=True, then="serve"),
     ),
-    # The same, where only the stored verdict is left.
+    # A stored verdict under a doubted hash must not count as contained before a check.
     "doubted hash after a restart": lambda life: (
         life.start("explicit", "unload", then="look"),
         life.deploy("wrong", then="serve"),
