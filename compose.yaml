@@ -39,13 +39,17 @@ services:
       - --model-repository=/models
       # Lets the validator load the models, and reload one that it has capped.
       - --model-control-mode=explicit
-      # A load can run code, and every user of this host and every container of this project reaches the ports.
-      - --grpc-restricted-protocol=model-repository:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
-      - --http-restricted-api=model-repository:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
+      # For `capture`. Nothing is traced until it asks.
+      - --trace-config=triton,file=/traces/trace.json
+      # A load can run code, and a trace holds clients' data. Every user of this host and every container of this
+      # project reaches the ports.
+      - --grpc-restricted-protocol=model-repository,trace:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
+      - --http-restricted-api=model-repository,trace:admin=${TRITON_ADMIN_KEY:?put a random one in .env}
       # Otherwise `--load` and an unload turn the whole server's readiness off, and a failed load leaves it off.
       - --strict-readiness=false
     volumes:
       - ./model_repository:/models:ro
+      - traces:/traces
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001
@@ -83,6 +87,7 @@ services:
     volumes:
       - ./model_repository:/models
       - state:/var/lib/triton-validator
+      - traces:/traces
     ports:
       - 127.0.0.1:8003:8003
     read_only: true
@@ -137,5 +142,8 @@ services:
 
 volumes:
   state:
+  # In memory, so that no trace reaches a disk. With no sticky bit, the validator can delete what Triton's user wrote.
+  traces:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=1g,mode=0777"}
   prometheus:
   grafana:

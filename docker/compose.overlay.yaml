@@ -5,6 +5,7 @@
 #
 # To let it act, remove `--dry-run` and the repository's `read_only`, and set REPOSITORY_OWNER to its UID:GID.
 # For a split, also give your Triton `shm_size: 4gb`: tensors pass through /dev/shm, and Docker's default is 64 MB.
+# For `capture`, give it the volume `validator-traces:/traces` and `--trace-config=triton,file=/traces/trace.json`.
 services:
   validator:
     image: triton-validator:cpu
@@ -25,6 +26,7 @@ services:
         target: /models
         read_only: true
       - validator-state:/var/lib/triton-validator
+      - validator-traces:/traces
     ports:
       - 127.0.0.1:8003:8003
     read_only: true
@@ -36,3 +38,5 @@ services:
 
 volumes:
   validator-state:
+  validator-traces:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=1g,mode=0777"}

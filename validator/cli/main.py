@@ -17,6 +17,7 @@ _COMMANDS = {
     "incident": "status",
     "quarantine": "quarantine",
     "release": "quarantine",
+    "capture": "capture",
     "lint": "lint",
     "canary": "canary",
     "locate": "repair",

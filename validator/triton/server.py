@@ -50,6 +50,8 @@ _REFUSALS = {
 }
 _TRIES = 5
 
+TraceSettings = Mapping[str, Sequence[str]]
+
 
 def uses_tls(settings: ConnectionSettings) -> bool:
     return bool(settings.tls or settings.tls_ca or settings.tls_certificate)
@@ -222,6 +224,12 @@ class TritonServer:
         except NotExplicit:
             return False
         return True
+
+    def trace_settings(self, name: str, changes: TraceSettings | None = None) -> TraceSettings:
+        """Of a model or, with no name, the global ones. A change to no value makes the model inherit it again."""
+        settings = {key: {"value": values} for key, values in (changes or {}).items()}
+        reply = self._call("TraceSetting", service_pb2.TraceSettingRequest(model_name=name, settings=settings))
+        return {key: list(setting.value) for key, setting in reply.settings.items()}
 
     def infer(self, request: Any, timeout: float | None = None) -> Any:
         with self.sent.sending([request]):

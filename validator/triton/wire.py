@@ -12,11 +12,13 @@ from validator.core.errors import InferenceError
 from validator.core.strings import as_labels
 from validator.core.tensors import DTYPES, TRITON_NAMES, Array, Tensors, is_float
 
+OUR_ID = "triton-validator"
+"""Starts the id of every request of ours, so that a trace tells it from a client's."""
 _SALTED_ELEMENTS = 32
 
 
-def encode(name: str, version: str, inputs: Tensors, request_id: str = "") -> Any:
-    request = service_pb2.ModelInferRequest(model_name=name, model_version=version, id=request_id)
+def encode(name: str, version: str, inputs: Tensors, label: str = "") -> Any:
+    request = service_pb2.ModelInferRequest(model_name=name, model_version=version, id=f"{OUR_ID} {label}".strip())
     for input_name, values in inputs.items():
         request.inputs.add(name=input_name, datatype=TRITON_NAMES[values.dtype], shape=values.shape)
         request.raw_input_contents.append(raw_bytes(values))

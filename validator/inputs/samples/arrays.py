@@ -14,12 +14,15 @@ from typing import IO, Any
 import numpy as np
 
 from validator.core.errors import SampleError
-from validator.core.tensors import BFLOAT16, Array, Shape, TensorSpec, fits
+from validator.core.strings import string_tensor
+from validator.core.tensors import BFLOAT16, Array, Shape, Tensors, TensorSpec, fits
 from validator.inputs.samples import limits
 from validator.inputs.samples.source import Samples, Source, Target, misfit, reading, refuse_oversized, row_shape
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 _HEADER_BYTES = 2**14
+_SIZED = ("content", "length")
+"""The fields of a string that keeps its trailing zero bytes, which NumPy's own types drop."""
 
 _MARKS = ("polygraphy_class", "__polygraphy_encoded_")
 """How a key starts that gives an object's type, in newer and in older releases."""
@@ -53,9 +56,31 @@ class _Column:
         with reading(self.stored.path, "NumPy arrays"):
             file.seek(self.offset + (0 if self.fortran_shape else position * length))
             if not self.fortran_shape:
-                return np.frombuffer(file.read(length), self.dtype).reshape(self.row)
+                return _without_lengths(np.frombuffer(file.read(length), self.dtype).reshape(self.row))
             whole = np.frombuffer(file.read(self.count * length), self.dtype).reshape(self.fortran_shape, order="F")
-            return np.reshape(whole[position] if self.count > 1 else whole, self.row)
+            return _without_lengths(np.reshape(whole[position] if self.count > 1 else whole, self.row))
+
+
+def to_npz(tensors: Tensors) -> bytes:
+    """`numpy.savez` takes names as keywords, and so none that is called `file`."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, values in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, _with_lengths(values) if values.dtype == object else values)
+    return content.getvalue()
+
+
+def _with_lengths(strings: Array) -> Array:
+    pairs = [(each, len(each)) for each in strings.flat]
+    formats = f"S{max(1, *(length for _, length in pairs))}", "<u4"
+    return np.array(pairs, list(zip(_SIZED, formats, strict=True))).reshape(strings.shape)
+
+
+def _without_lengths(values: Array) -> Array:
+    if values.dtype.names != _SIZED:
+        return values
+    strings = [content.ljust(min(length, values.itemsize), b"\0") for content, length in values.ravel().tolist()]
+    return string_tensor(strings, values.shape)
 
 
 def npz_source(path: Path, target: Target) -> Source:
@@ -136,7 +161,7 @@ def _column(stored: Stored, spec: TensorSpec, where: str) -> _Column:
     if dtype == np.dtype("V2") and spec.dtype == BFLOAT16:
         dtype = BFLOAT16  # numpy.save does not record the name of this type.
     elif spec.dtype == object:
-        if dtype.kind not in "SU" or not dtype.itemsize:
+        if (dtype.kind not in "SU" and dtype.names != _SIZED) or not dtype.itemsize:
             raise SampleError(f"{where}: {spec.name} has type {dtype}, but the model's is BYTES; store text")
     elif dtype.kind not in "biuf":
         raise SampleError(f"{where}: {spec.name} has type {dtype}; store numbers or booleans")

@@ -1,0 +1,1 @@
+"""Turns live requests into samples, by way of Triton's traces."""
