@@ -41,7 +41,7 @@ class Subject:
                         f"{spec.name} of {each.name} is a shape tensor or has a non-linear format. A trace could "
                         "read past its end and crash Triton; save `samples` in a client instead"
                     )
-        for spec in self._target.needed or self._target.sent:
+        for spec in self._target.needed if any(map(_is_printed, self._target.sent)) else self._target.sent:
             if not _is_printed(spec):
                 raise ValidatorError(
                     f"Triton's traces leave out {TRITON_NAMES[spec.dtype]} values, and so input {spec.name}. Capture "

@@ -128,6 +128,6 @@ class Tracer:
         finally:
             if self._missing:
                 log.warning(
-                    "Up to %d files with clients' data are left at %s.N, as Triton sees that path. Delete them.",
-                    *(self._missing, self._folder.trace_file),
+                    f"Traces not collected: {self._missing}. Unless Triton refused those requests, it has left their "
+                    f"data in {self._folder.trace_file}.N, as it sees that path. Delete those files."
                 )
