@@ -62,7 +62,7 @@ def capture(order: Order, settings: Settings, tally: Tally, is_stopped: Callable
         folder = TraceFolder(order.trace_dir, trace_file_of(server.trace_settings(order.model)), order.model)
         notice = _notice(order, subject)
         if not order.allow_crash_risk:
-            require_safe_release(server.version())
+            require_no_crash_risk(server.version(), server.has_shared_memory())
         _prepare(order.output)
         tracer, deadline = Tracer(server, subject, folder), time.monotonic() + order.max_seconds
         with tracer.tracing():
@@ -83,12 +83,14 @@ def capture(order: Order, settings: Settings, tally: Tally, is_stopped: Callable
                 time.sleep(_POLL_SECONDS)
 
 
-def require_safe_release(version: str) -> None:
+def require_no_crash_risk(version: str, has_shared_memory: bool) -> None:
+    risks = []
     if [int(part) for part in re.findall(r"\d+", version)[:2]] < _SAFE_SINCE:
-        raise ValidatorError(
-            f"tracing can crash Triton {version}, about once in tens of thousands of traced requests. "
-            "Use 2.57 (25.04) or later, or give --allow-crash-risk for a replica that may restart"
-        )
+        risks.append(f"Triton {version} crashes about once in tens of thousands of traces; 2.57 (25.04) has the fix")
+    if has_shared_memory:  # Triton prints the output that it could not allocate.
+        risks.append("clients use shared memory, and a traced request with too small an output region crashes Triton")
+    if risks:
+        raise ValidatorError(f"{'. Also, '.join(risks)}. For a replica that may restart, give --allow-crash-risk")
 
 
 def _notice(order: Order, subject: Subject) -> str:

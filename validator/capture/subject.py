@@ -14,8 +14,8 @@ from validator.repository.config.traits import backend_shape, signature_of, why_
 from validator.triton.served import ServedModel
 from validator.triton.wire import OUR_ID
 
-SECONDS_PER_VALUE = 0.5e-6
-"""What Triton takes to print a float."""
+SECONDS_PER_VALUE = 0.25e-6
+"""What Triton takes to print a float, with some room for a slower host."""
 _UNPRINTED = ("FP16", "BF16")
 
 

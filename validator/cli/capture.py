@@ -28,7 +28,7 @@ def _bound(flag: str, default: int, help: str) -> options.Decorator:
 @_bound("--max-seconds", 300, "Stop after this long.")
 @_bound("--max-mib", 1024, "Stop once Triton has written this much.")
 @_bound("--max-delay-ms", 1000, "Refuse a model whose trace would delay one row by more.")
-@click.option("--allow-crash-risk", is_flag=True, help="Also trace on a Triton before 25.04, which that can crash.")
+@click.option("--allow-crash-risk", is_flag=True, help="Also trace before Triton 25.04, or beside shared memory.")
 @options.connection
 def capture_command(**flags: Any) -> int:
     """Save live requests as samples, from Triton's traces.
@@ -69,5 +69,5 @@ def _report(order: Order, settings: Settings, tally: Tally) -> None:
         paths = (*settings.for_model(order.model).samples, order.output)
         own: dict[str, object] = {"samples": list(dict.fromkeys(str(path.resolve()) for path in paths))}
         own |= {"batch_axis": False} if tally.lacks_batch_axis else {}
-        click.echo(f"Saved {tally.saved} requests. Put these lines in the file that --config names:", err=True)
+        click.echo(f"Requests saved: {tally.saved}. Put these lines in the file that --config names:", err=True)
         click.echo(yaml.safe_dump({"models": {order.model: own}}), nl=False)

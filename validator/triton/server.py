@@ -231,6 +231,12 @@ class TritonServer:
         reply = self._call("TraceSetting", service_pb2.TraceSettingRequest(model_name=name, settings=settings))
         return {key: list(setting.value) for key, setting in reply.settings.items()}
 
+    def has_shared_memory(self) -> bool:
+        """Whether any client has registered a region."""
+        system = self._call("SystemSharedMemoryStatus", service_pb2.SystemSharedMemoryStatusRequest())
+        cuda = self._call("CudaSharedMemoryStatus", service_pb2.CudaSharedMemoryStatusRequest())
+        return bool(system.regions or cuda.regions)
+
     def infer(self, request: Any, timeout: float | None = None) -> Any:
         with self.sent.sending([request]):
             return self._call("ModelInfer", request, timeout)

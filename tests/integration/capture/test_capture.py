@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
@@ -47,14 +48,16 @@ ANY_INPUT = {
     "half": "FP16 [1] optional: true",
 }
 INHERIT = {key: [] for key in ("trace_level", "trace_rate", "trace_count", "log_frequency")}
+TAKES_TEXT = sys.version_info < (3, 13)
 RNG = np.random.default_rng(0)
 
 
 def write_sink(repository, name, inputs, limit=8):
     (repository / name / "1").mkdir(parents=True)
     (repository / name / "1/model.py").write_text(SINK)
-    environment = f'key: "EXECUTION_ENV_PATH" value {{ string_value: "{pipelines.numpy_1_environment()}" }}'
-    text = pipelines.config('backend: "python"', inputs, {"y": "FP32 [1]"}, limit, f"parameters {{ {environment} }}")
+    folder = pipelines.numpy_1_environment() if "file" in inputs and TAKES_TEXT else None
+    extra = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{folder}" }} }}' if folder else ""
+    text = pipelines.config('backend: "python"', inputs, {"y": "FP32 [1]"}, limit, extra)
     (repository / name / "config.pbtxt").write_text(text)
 
 
@@ -132,6 +135,7 @@ def shared(tmp_path_factory):
     write_model(folder / "models", "m", StandIn(toy_onnx(), (Fault(first_value_above=10),)))
     write_sink(folder / "models", "any", ANY_INPUT)
     pipelines.write_chain(folder / "models", "chain", [{"x": "FP32 [64]"}, {"y": "FP32 [64]"}], ["m"])
+    write_sink(folder / "models", "wide", {"x": "FP32 [3, 2048, 2048]"})
     (folder / "traces").mkdir()
     flags = (NO_AUTO_COMPLETE, LOAD_ALL, f"--trace-config=triton,file={folder}/traces/trace.json")
     with LocalTriton(folder / "models", folder, "explicit", flags) as triton:
@@ -171,6 +175,7 @@ def test_a_fault_that_needs_real_inputs_is_found_only_after_a_capture(rig):
     assert rig.check("m", captured.stdout)["verdict"] == "batch_divergent"
 
 
+@pytest.mark.skipif(not TAKES_TEXT, reason="Triton 2.51 hands text to a Python model only under NumPy 1")
 def test_inputs_come_back_as_sent_and_unusable_requests_are_skipped(rig):
     def texts(*strings):
         return np.array([strings], object)
@@ -294,9 +299,24 @@ def test_refusals_change_nothing(rig):
     rig.server.trace_settings("m", {"trace_level": ["TENSORS"]})
     before = rig.server.trace_settings("m")
     assert "already traces the tensors" in rig.capture("m").stderr
+    assert "raise --max-delay-ms" in rig.capture("wide").stderr
     assert [rig.capture(name).returncode for name in ("absent", "")] == [2, 2]
-    assert "can crash Triton 2.51" in run_cli(*rig.arguments("chain")[:-1]).stderr
     assert (rig.server.trace_settings("m"), rig.files()) == (before, {})
+
+
+def test_a_risk_of_a_crash_needs_consent(rig):
+    without_consent = rig.arguments("m", "--max-seconds=1")
+    without_consent.remove("--allow-crash-risk")
+    assert "Triton 2.51.0 crashes" in (refusal := run_cli(*without_consent).stderr) and "shared" not in refusal
+    region = SharedMemory(create=True, size=256)
+    with client(rig.triton) as connection:
+        try:
+            connection.register_system_shared_memory("out", f"/{region.name}", 256)
+            assert "shared memory" in run_cli(*without_consent).stderr
+        finally:
+            connection.unregister_system_shared_memory()
+            region.unlink()
+    assert not rig.output.exists()
 
 
 @pytest.mark.slow

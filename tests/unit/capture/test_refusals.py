@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.pipelines import config
-from validator.capture.run import require_safe_release
+from validator.capture.run import require_no_crash_risk
 from validator.capture.subject import Subject
 from validator.capture.tracer import own_settings, trace_file_of
 from validator.core.errors import ValidatorError
@@ -33,15 +33,15 @@ def test_what_triton_cannot_trace_is_refused(served, words):
 
 def test_the_cost_counts_members_and_only_what_triton_prints():
     member = model(x="FP32 [1000, 1000]", y="FP16 [1000, 1000]")
-    assert Subject(model(members=(member,)), ModelSettings()).least_delay == pytest.approx(0.5, rel=0.01)
+    assert Subject(model(members=(member,)), ModelSettings()).least_delay == pytest.approx(0.25, rel=0.01)
 
 
 def test_releases_are_compared_as_numbers():
     for version in ("2.57.0", "2.100.0dev", "3.0.0"):
-        require_safe_release(version)
+        require_no_crash_risk(version, False)
     for version in ("2.56.0", "2.9.0", "unknown"):
         with pytest.raises(ValidatorError, match="--allow-crash-risk"):
-            require_safe_release(version)
+            require_no_crash_risk(version, False)
 
 
 def test_opentelemetry_is_refused():
