@@ -32,9 +32,9 @@ class Stack:
     def compose(self, *arguments, runner=output_of):
         return runner(*compose(), *arguments, cwd=self.checkout, env=compose_environment(self.rig.host))
 
-    def get(self, port, path):
+    def get(self, port, path, *flags):
         """Through a published port."""
-        return output_of(*self.rig.enter, "wget", "-q", "-Y", "off", "-O-", f"http://127.0.0.1:{port}{path}")
+        return output_of(*self.rig.enter, "wget", "-q", "-Y", "off", "-O-", *flags, f"http://127.0.0.1:{port}{path}")
 
     def firing(self):
         alerts = json.loads(self.get(9090, "/api/v1/alerts"))["data"]["alerts"]

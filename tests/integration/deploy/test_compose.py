@@ -99,6 +99,13 @@ def test_the_example_loads_and_quarantines(services):
     assert validator["user"] == services["engines"]["user"]
 
 
+def test_traces_reach_the_validator_and_need_the_key(services):
+    command = services["triton"]["command"]
+    assert "--trace-config=triton,file=/traces/trace.json" in command
+    assert mount(services["validator"], "/traces")["source"] == mount(services["triton"], "/traces")["source"]
+    assert sum("restricted" in flag and ",trace:" in flag for flag in command) == 2
+
+
 def test_triton_has_shared_memory_for_a_split(services):
     assert int(services["triton"]["shm_size"]) >= 2**30
 

@@ -3,6 +3,9 @@
 Simulated: the base images are stand-ins, the engines are CPU stand-ins, and there is no GPU and no Grafana.
 """
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.compose import ADDRESSES, OWNER, checked_out
@@ -35,6 +38,16 @@ def test_from_a_checkout_to_an_alert(stack):
     config = stack.checkout / "model_repository/faulty/config.pbtxt"
     assert "max_batch_size: 1" in config.read_text()
     assert config.stat().st_uid == OWNER
+
+    # Triton's root writes the traces, and the validator's user deletes them.
+    row = json.dumps({"inputs": [{"name": "x", "shape": [1, 64], "datatype": "FP32", "data": [1.5] * 64}]})
+    flags = ("--trace-dir=/traces", "--output=/var/lib/triton-validator/samples", "--count=2", "--allow-crash-risk")
+    with ThreadPoolExecutor(1) as pool:
+        capture = pool.submit(stack.compose, "exec", "-T", "validator", "triton-validator", "capture", "good", *flags)
+        while not capture.done():
+            stack.get(8000, "/v2/models/good/infer", f"--post-data={row}")
+    assert "/var/lib/triton-validator/samples" in capture.result()
+    assert stack.compose("exec", "-T", "validator", "sh", "-c", "echo /traces/*").strip() == "/traces/*"
 
     # New containers: the validator loads the models again, and its state volume still knows of the quarantine.
     stack.compose("up", "--wait", "--no-deps", "--force-recreate", "triton", "validator")
