@@ -110,12 +110,21 @@ class Tracer:
             self._next_at = time.monotonic() + _REST_PER_BYTE * sum(trace.size for trace in traces)
         return traces
 
+    def _restore(self, former: TraceSettings) -> None:
+        try:
+            self._server.trace_settings(self._name, former)
+        except TritonError as error:
+            if "invalid trace setting" not in error.detail:
+                raise
+            self._server.trace_settings(self._name, {**former, **_STOP})
+            log.info(f"The trace_count of {self._name} had run out, so Triton takes no trace_level but OFF.")
+
     def _finish(self) -> None:
         try:
             if _are_ours(self._server.trace_settings(self._name)):
                 # Stopping keeps the count, which says whether a last request was caught.
                 self._note(self._server.trace_settings(self._name, _STOP))
-                self._server.trace_settings(self._name, self._folder.former_settings())
+                self._restore(self._folder.former_settings() or {})
                 wait_for(lambda: not (self._collect() or self._missing), self._due_at - time.monotonic())
                 self._missing -= min(self._missing, len(self._folder.take(unfinished_too=True)))
             self._folder.end()

@@ -319,6 +319,16 @@ def test_a_risk_of_a_crash_needs_consent(rig):
     assert not rig.output.exists()
 
 
+def test_a_count_that_had_run_out_still_traces_nothing(rig):
+    rig.server.trace_settings("m", {"trace_level": ["TIMESTAMPS"], "trace_rate": ["1"], "trace_count": ["1"]})
+    with rig.traffic():
+        wait_until(rig.files)
+        before = rig.server.trace_settings("m"), rig.files().keys()
+        finished = rig.capture("m", "--count=1")
+    assert finished.returncode == 0, finished.stderr
+    assert (rig.server.trace_settings("m"), rig.files().keys()) == (before[0] | {"trace_level": ["OFF"]}, before[1])
+
+
 @pytest.mark.slow
 def test_settings_that_someone_changes_meanwhile_stay(rig):
     with rig.waiting_capture("m") as process:
