@@ -138,6 +138,7 @@ class CaseReport:
     gaps: tuple[Gap, ...]
     measurements: tuple[Measurement, ...]
     worst_against_reference: float | None
+    is_against_earlier: bool
     evidence: Evidence | None
 
     @property
@@ -189,6 +190,7 @@ def check_case(
         gaps=tuple(_gaps(run)),
         measurements=tuple(_measurements(run, label)),
         worst_against_reference=_worst_against(run.comparison),
+        is_against_earlier=run.comparison.is_earlier and bool(run.comparison.samples),
         evidence=_evidence(run, results),
     )
 
@@ -199,8 +201,9 @@ def _limits(run: Run) -> tuple[Limits, Limits]:
 
 
 def _choose_terms(predictions: Predictions, pool: Pool, is_mixed: bool) -> None:
-    """The first of the user's samples that have a right answer show what a prediction is."""
-    references = [entry.reference for entry in pool.entries if entry.reference and entry.sample.source]
+    """The first samples that count and have a right answer show what a prediction is."""
+    counted = (each for each in pool.entries if each.sample.source or each.sample.name in predictions.expected)
+    references = [entry.reference for entry in counted if entry.reference]
     if predictions.terms is None and references:
         alike = [each for each in references if each.keys() == references[0].keys()]
         predictions.terms = choose_terms(alike[:1] if is_mixed else alike, pool.settings)

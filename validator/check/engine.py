@@ -14,9 +14,11 @@ from validator.check.checks.base import TOO_BUSY, not_run
 from validator.check.opening import Case, PoolStarter
 from validator.check.options import USUAL, CheckOptions, new_seed
 from validator.check.plan import Plan
-from validator.check.pool import CaseReference
 from validator.check.prober import OnlyCached, Prober
+from validator.check.recording import CaseRecorder
+from validator.check.reference import CaseReference
 from validator.check.table import Predictions
+from validator.check.unchanged import TROUBLED, Unchanged, probes_from
 from validator.check.verdict import Findings, conclude
 from validator.core.errors import InferenceError, ReferenceUnusable, SampleError, Unloaded, Unsafe
 from validator.core.memory import request_byte_limit, return_freed_memory
@@ -25,6 +27,7 @@ from validator.core.settings import ModelSettings, Settings
 from validator.core.tensors import Signature
 from validator.inputs.constraints import is_crash
 from validator.inputs.layout import Layout, NotABatchAxis, layout_of
+from validator.inputs.remembered import Recall
 from validator.inputs.warmup import Warmup, with_warmup_values
 from validator.runners.base import Reference, Runner
 
@@ -56,6 +59,8 @@ def check_engine(
                 assert layout.instead
                 layout = layout.instead
         result = conclude(result, findings, model, settings.require_reference)
+        if options.on_recorded and findings.recording:
+            options.on_recorded((name, version), findings.recording)
     except InferenceError as error:
         remedy = "correct the `samples`" if model.samples else "give `shapes`, `inputs` or `samples`"
         advice = (
@@ -77,8 +82,12 @@ class _Check:
     ) -> None:
         self._prober, self._options, self._layout, self._settings = prober, prober.options, layout, settings
         self._reference = CaseReference(reference, layout)
+        if self._options.baseline:
+            self._reference.open_baseline(self._options.baseline, settings)
         self._starter = PoolStarter(prober, layout, self._reference, settings, seed)
         self._found = Findings(layout)
+        self._recorder = CaseRecorder() if self._options.on_recorded else None
+        self._unchanged: Unchanged | None = None
         self._refusals: list[InferenceError | SampleError] = []
         self._lacking_reference: list[Gap] = []
         self._reference_refusal = ""
@@ -87,8 +96,11 @@ class _Check:
     def run(self, warmup: Sequence[Warmup], all_sizes: bool) -> Findings:
         found, starter = self._found, self._starter
         plan = Plan(starter, [request.shapes for request in warmup], self._may_try)
-        predictions = Predictions(self._settings.min_agreement, sources=sorted(each.source for each in plan.samples))
-        predictions.expected = {each.source for each in plan.samples if each.expected or self._reference.adapter}
+        probes = [sample for case, samples in starter.recorded if not case.is_unlikely for sample in samples]
+        counted = plan.samples or probes
+        predictions = Predictions(self._settings.min_agreement, are_real=bool(plan.samples))
+        predictions.sources = sorted(each.name for each in counted)
+        predictions.expected = {each.name for each in counted if each.expected or self._reference.adapter}
         predictions.terms = None if self._options.counts_predictions else ()
         for case in filter(starter.is_new, plan.cases()):
             if self._prober.is_in_a_hurry and any(each.cap == each.setup.base for each in found.cases):
@@ -109,7 +121,19 @@ class _Check:
         if self._layout.hides_batches:
             found.gaps.append(Gap("batches above 1", "not every output has a batch axis", GapKind.BATCHES))
         self._note_reference(plan)
+        if self._options.recall:
+            self._recall(self._options.recall)
+        if self._recorder:
+            found.recording = self._recorder.recording(self._layout, bool(self._reference.info))
         return found
+
+    def _recall(self, recall: Recall) -> None:
+        found = self._found
+        if any(each.is_troubled or each.errored for each in found.results) or not found.cases:
+            found.unchanged = TROUBLED
+        else:
+            unchanged = self._unchanged or Unchanged(self._prober, found.cases[0].setup.layout, self._settings, ())
+            found.unchanged, found.previous = unchanged.check(recall)
 
     def _may_try(self, what: str) -> bool:
         """An unlikely case, unless a cap is waiting or the time is up. A new one always gets its turn."""
@@ -133,16 +157,28 @@ class _Check:
             if not (opened := self._starter.open(case)):
                 return
             label = self._starter.label(case)
-            found.add(check_case(case, label, opened, like, predictions, all_sizes))
+            found.add(report := check_case(case, label, opened, like, predictions, all_sizes))
         except (InferenceError, SampleError) as error:
             self._give_up(case, error)
             return
+        if self._recorder:
+            self._recorder.add(case, opened, report)
+        if self._options.recall and not (self._unchanged or case.choice.samples or case.is_mixed):
+            self._unchanged = Unchanged(self._prober, opened.pool.layout, self._settings, probes_from(opened.pool))
+        if reference.baseline and report.worst_against_reference is None and not reference.adapter:
+            found.gaps.append(Gap(f"{label or 'generated inputs'} against the baseline", self._why_unrecorded))
         if reference.refusal:
             self._reference_refusal = self._reference_refusal or reference.refusal
             what = f"{label or 'some inputs'} against the reference"
             self._lacking_reference.append(Gap(what, "the reference refused that"))
             if case.choice.from_user:
                 reference.problem = ReferenceUnusable(reference.refusal)
+
+    @property
+    def _why_unrecorded(self) -> str:
+        if self._starter.cached_baseline:
+            return "the response cache answers its inputs; turn that off, or use `canary`"
+        return "it was recorded with other inputs"
 
     def _give_up(self, case: Case, error: InferenceError | SampleError) -> None:
         """A guess may simply not suit the model, but it is never dropped without a word."""
@@ -167,15 +203,21 @@ class _Check:
         """Which reference there was, and what it did not cover."""
         found, reference, lacking, why = self._found, self._reference, list[str](), ""
         found.reference, found.reference_problem = reference.info, reference.problem
+        judged = (spec.name for spec in self._layout.outputs if not self._settings.output(spec.name).ignore)
         if reference.info:
             found.gaps += self._lacking_reference
             lacking, why = reference.adapter.uncovered if reference.adapter else [], "the reference lacks that"
         elif self._reference_refusal:
             found.reference_problem = ReferenceUnusable(self._reference_refusal)
-        if not reference.info and any(case.worst_against_reference is not None for case in found.cases):
+        if reference.baseline and any(case.is_against_earlier for case in found.cases) and not reference.info:
+            found.reference, why = reference.baseline_info, "the baseline lacks that"
+            lacking = [name for name in judged if name not in reference.baseline.outputs]
+        elif reference.baseline_problem or (reference.baseline and not reference.info):
+            summary = reference.baseline_problem or f"Nothing was compared with its baseline: {self._why_unrecorded}"
+            found.obstacles.append(replace(not_run(summary), blocks_pass=True, errored=True))
+        elif not reference.info and any(case.worst_against_reference is not None for case in found.cases):
             found.reference = ReferenceInfo(", ".join(map(str, self._settings.samples)), "recorded")
             recorded = {name for sample in plan.samples for name in sample.expected}
-            judged = (spec.name for spec in self._layout.outputs if not self._settings.output(spec.name).ignore)
             lacking, why = [name for name in judged if name not in recorded], "the samples lack that"
         if lacking:
             others = f" and {len(lacking) - 1} more" if lacking[1:] else ""

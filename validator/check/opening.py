@@ -3,15 +3,16 @@
 import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from validator.check.arithmetic.grades import LEAST_FAILING
 from validator.check.arithmetic.limits import is_obvious
 from validator.check.arithmetic.outputs import compare, scales_of
 from validator.check.arithmetic.recognise import choose_rules, has_nan
-from validator.check.pool import HELD_BYTES, CaseReference, Pool
-from validator.check.prober import Prober
+from validator.check.pool import HELD_BYTES, Pool
+from validator.check.prober import OnlyCached, Prober
+from validator.check.reference import CaseReference
 from validator.core.errors import InferenceError, SampleError, Unsafe
 from validator.core.settings import ModelSettings
 from validator.core.tensors import Sample, Shape, is_float, least_bytes
@@ -60,6 +61,7 @@ class PoolStarter:
     def __init__(
         self, prober: Prober, layout: Layout, reference: CaseReference, settings: ModelSettings, seed: int
     ) -> None:
+        self.recorded = reference.recorded
         self._prober, self._reference, self.settings, self.seed = prober, reference, settings, seed
         self.options, own = prober.options, {spec.name: spec.shape for spec in layout.inputs}
         # A reference may know more of a shape. That makes one more case, and takes none away.
@@ -75,7 +77,7 @@ class PoolStarter:
         self.guessed: list[Shapes] = []
         self.padded: list[Shapes] = []
         """The shapes that ran: with generated values; of those, the ones not from the user; and those with padding."""
-        self.negatives_gave_nan = self.padding_gave_nan = False
+        self.negatives_gave_nan = self.padding_gave_nan = self.cached_baseline = False
         self._sign_may_matter = True
         """In the present case, so that no other loses its negative inputs."""
 
@@ -112,7 +114,10 @@ class PoolStarter:
             try:
                 was_obvious = self._fill(pool, case)
             except InferenceError as error:
-                if not self.learn(str(error)):
+                if isinstance(error, OnlyCached) and (cached := self._probes_for(case, resolved)):
+                    self.recorded = [each for each in self.recorded if each[1] is not cached]
+                    self.cached_baseline = True
+                elif not self.learn(str(error)):
                     raise
             else:
                 gave_nan = [not each.reference and has_nan(each.outputs, self.settings) for each in pool.entries]
@@ -177,8 +182,9 @@ class PoolStarter:
         if not case.any_token:
             limit = min(SMALL_INTEGERS, constraints.index_limit or SMALL_INTEGERS)
             constraints = replace(constraints, index_limit=limit)
-        samples = supply(layout.inputs, resolved, choice.samples, constraints, self.settings, seed)
-        if choice.samples:
+        given = choice.samples or self._probes_for(case, resolved)
+        samples = supply(layout.inputs, resolved, given, constraints, self.settings, seed)
+        if given:
             return (replace(each, expected=layout.specified([each.expected], [each.inputs])[0]) for each in samples)
         # A part of a toy length can be less than one frame of audio.
         is_toy = all(math.prod(shape) < shapes.SECOND_OF_AUDIO for shape in resolved.values())
@@ -188,6 +194,14 @@ class PoolStarter:
         if is_toy_audio or is_loose or constraints.without_padding or not case.is_padded:
             return samples
         return with_padding(samples, layout.inputs, self.settings)
+
+    def _probes_for(self, case: Case, resolved: Shapes) -> Sequence[Sample]:
+        """A baseline's, which stand in for generated ones."""
+        for recorded, samples in () if case.choice.samples or case.is_mixed else self.recorded:
+            is_alike = recorded.variation == case.variation and recorded.shapes.items() <= resolved.items()
+            if is_alike and not recorded.is_real:
+                return samples
+        return ()
 
     def _mixed_samples(self, case: Case, seed: int) -> Iterator[Sample]:
         """Each of the user's once, or else one of each length in turn."""

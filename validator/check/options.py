@@ -4,7 +4,11 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from validator.core.results import ModelResult
+from validator.inputs.baseline import Recording
+from validator.inputs.remembered import Recall
 from validator.repository.config.traits import Profile
 
 
@@ -54,6 +58,14 @@ class CheckOptions:
     """After this long, one more unlikely case is tried, and the others are left for a later check."""
     tried: set[str] = field(default_factory=set)
     """The unlikely cases that earlier checks of this engine got to. A check with a limit of `seconds` adds its own."""
+    baseline: Path | None = None
+    """Its inputs stand in for generated ones, and its answers count wherever the reference gives none."""
+    on_recorded: Callable[[tuple[str, str], Recording], None] | None = None
+    """Asks for what a baseline holds. It gets the model's name and version too."""
+    on_result: Callable[[ModelResult], None] = ignore
+    """Called after each model of a server."""
+    recall: Recall | None = None
+    """Asks for a comparison with remembered answers."""
 
 
 USUAL = CheckOptions()

@@ -32,7 +32,7 @@ class Plan:
         self._starter, self._warmup, self._may_try = starter, warmup, may_try
         self._layout, self._settings, self._inputs = starter.layout, starter.settings, starter.layout.inputs
         self.gaps: list[Gap] = []
-        self.samples = self._read_samples() if self._settings.samples else []
+        self.samples = self._read_samples()
 
     def cases(self) -> Iterator[Case]:
         """The likeliest first. Later ones build on what the earlier ones have shown the engine to take."""
@@ -46,6 +46,7 @@ class Plan:
             yield from map(Case, shapes.configured_choices(self._inputs, settings.shapes))
         if settings.generated_inputs and not options.only_given:
             yield from self._generated()
+            yield from self._other_recorded()
         if not settings.generated_inputs and self._layout.profiles > 1 and self._has_lengths:
             self.gaps.append(Gap("profiles beyond the given shapes", "`generated_inputs` is false"))
         if len(choices) < total:
@@ -62,8 +63,9 @@ class Plan:
         read = read_samples(
             self._settings.samples, layout.inputs, layout.outputs, self._settings, rng, _MOST_REAL_SAMPLES
         )
+        recorded = [sample for case, samples in self._starter.recorded if case.is_real for sample in samples]
         # A log of real requests is full of repeats, and rows that are alike hide a mix-up.
-        return in_probing_order([*{digest(sample.inputs): sample for sample in read}.values()], rng)
+        return in_probing_order([*{digest(sample.inputs): sample for sample in (*read, *recorded)}.values()], rng)
 
     def _generated(self) -> Iterator[Case]:
         starter, inputs = self._starter, self._inputs
@@ -88,6 +90,14 @@ class Plan:
         if any(spec.is_ragged for spec in inputs):
             yield Case(usual, "unequal lengths", is_padded=False, is_mixed=True, lengths=_UNEQUAL_LENGTHS)
         yield from self._unlikely(usual)
+
+    def _other_recorded(self) -> Iterator[Case]:
+        """A baseline's cases that no guess has led to. Its ONNX file, or another release, may have known of more."""
+        starter = self._starter
+        for recorded in [each for each, _ in starter.recorded if not each.is_real]:
+            case = Case(ShapeChoice(0, recorded.shapes), recorded.variation, is_unlikely=recorded.is_unlikely)
+            if starter.is_new(case) and (not case.is_unlikely or self._may_try(starter.label(case))):
+                yield case
 
     def _unlikely(self, usual: ShapeChoice) -> Iterator[Case]:
         """Each axis and each structural input varied on its own, then the longest inputs."""

@@ -10,14 +10,13 @@ from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.grades import LEAST_FAILING
 from validator.check.arithmetic.recognise import has_nan
 from validator.check.prober import OnlyCached, Prober, Response, one_ran_as_sent
-from validator.core.errors import InferenceError, ReferenceUnusable, Unsafe
-from validator.core.results import ReferenceInfo
+from validator.check.reference import CaseReference
+from validator.core.errors import InferenceError, Unsafe
 from validator.core.settings import ModelSettings
 from validator.core.strings import byte_size
 from validator.core.tensors import Sample, Tensors
 from validator.inputs.layout import Layout
-from validator.runners.adapter import ReferenceAdapter, ReferenceRefused
-from validator.runners.base import AsSent, Reference
+from validator.runners.base import AsSent
 
 HELD_BYTES = 2**28
 """Of the first pool's inputs and answers alone, and again of each kind of answer that is kept beside them."""
@@ -27,46 +26,6 @@ _FAR = 0.1
 _MOST_DRAWS_EACH = 4
 _AGREEMENT = 6
 """In the weights of `AsSent`. With no reference to expose it, a merged answer would make right batches look wrong."""
-
-
-class CaseReference:
-    def __init__(self, reference: Reference | None, layout: Layout) -> None:
-        self._reference = reference
-        self.adapter: ReferenceAdapter | None = None
-        self.problem: ReferenceUnusable | None = None
-        self.refusal = ""
-        """The last one, until it is cleared."""
-        self.info: ReferenceInfo | None = None
-        """Set once it has answered."""
-        with self._noting():
-            self.adapter = ReferenceAdapter(reference, layout) if reference else None
-
-    def answer(self, sample: Sample) -> Tensors:
-        """Or else the one on record, which may be empty."""
-        if self._reference and self.adapter:
-            with self._noting():
-                answer = self.adapter.answer(sample.inputs)
-                self.info = self._reference.info
-                return answer
-        return sample.expected
-
-    def answers(self, rows: Sequence[Tensors]) -> list[Tensors]:
-        """To one request. Empty if it gives none, which is no gap."""
-        refusal, answers = self.refusal, []
-        if self.adapter:
-            with self._noting():
-                answers = self.adapter.answers(rows) if rows[1:] else [self.adapter.answer(rows[0])]
-        self.refusal = refusal
-        return answers
-
-    @contextmanager
-    def _noting(self) -> Iterator[None]:
-        try:
-            yield
-        except ReferenceRefused as error:
-            self.refusal = str(error)
-        except ReferenceUnusable as error:
-            self.adapter, self.problem = None, error
 
 
 @dataclass(frozen=True)
@@ -85,6 +44,10 @@ class Entry:
     @property
     def outputs(self) -> Tensors:
         return self.alone.rows[0] if self.alone else {}
+
+    @property
+    def is_from_baseline(self) -> bool:
+        return self.sample.noise is not None and self.reference is self.sample.expected
 
 
 class Pool:
@@ -162,6 +125,13 @@ class Pool:
             if not responses:
                 raise
         return responses or [self._in_a_full_batch(inputs)]
+
+    def ask_nudged(self, entry: Entry, inputs: Tensors) -> Response:
+        """`inputs` are all but the entry's own. It is `SURE` if both ran alone."""
+        responses = self.ask_alone(inputs, lambda: entry.outputs)
+        best = min(responses, key=lambda each: rough_distance(each.rows[0], entry.outputs))
+        is_sure = entry.ran_alone and one_ran_as_sent(each.as_sent for each in responses)
+        return replace(best, rows=best.rows[:1], as_sent=AsSent.SURE if is_sure else AsSent.POSSIBLY)
 
     def _is_settled(self, responses: Sequence[Response], expected: Tensors) -> bool:
         """One right answer is enough, whatever it ran with. A wrong one proves nothing until it has run alone."""

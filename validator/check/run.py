@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.limits import Limits
 from validator.check.arithmetic.outputs import scales_of
 from validator.check.checks import agreement
@@ -48,11 +47,14 @@ class Run:
     def __init__(self, pool: Pool, measure: Measure, setup: Setup, predictions: Predictions) -> None:
         self.pool, self._measure, self._prober, self._layout = pool, measure, pool.prober, pool.layout
         self.table = Table(setup, max(MOST_ROUNDS * setup.pool, setup.real_samples))
-        info, adapter = pool.reference.info, pool.reference.adapter
+        is_recorded = any(entry.is_from_baseline for entry in pool.entries)
+        info, adapter = pool.reference.baseline_info if is_recorded else pool.reference.info, pool.reference.adapter
         self.comparison = Comparison(
             scales_of(measure.reference_rules),
             is_onnx_runtime=bool(info and info.is_onnx_runtime),
-            can_simulate=bool(info and info.onnx_path and adapter),
+            can_simulate=bool(info and (info.onnx_path or info.is_earlier) and adapter and not is_recorded),
+            is_earlier=bool(info and info.is_earlier),
+            knows_side=not info or info.knows_side,
         )
         self._predictions, self.exhibits = predictions, Exhibits(pool)
         self._limits: Limits = {}
@@ -134,8 +136,10 @@ class Run:
             answer = Answer(probe, measure.alone(sample, entry.alone.request), as_sent, self._prober.clients)
             against = measure.against_reference([sample], [entry.outputs], entry.alone.request)
             self.comparison.samples.update(row.sample for row in against)
-            if entry.sample.source in predictions.expected:
-                predictions.numbers[entry.sample.source] = sample
+            if entry.is_from_baseline and entry.sample.noise:
+                self.comparison.noise.append(entry.sample.noise)
+            if entry.sample.name in predictions.expected:
+                predictions.numbers[entry.sample.name] = sample
             compared = replace(answer, rows=[replace(row, size=base) for row in against])
             self._append(answer, compared, [sample], [entry.outputs])
             for other in entry.others:
@@ -232,11 +236,7 @@ class Run:
     def _nudged(self, probe: Probe, sample: int) -> None:
         entry = self.pool.entries[sample]
         if inputs := nudged(entry.sample.inputs, np.random.default_rng([sample, probe.turn])):
-            responses = self.pool.ask_alone(inputs, lambda: entry.outputs)
-            best = min(responses, key=lambda each: rough_distance(each.rows[0], entry.outputs))
-            ran_alone = one_ran_as_sent(each.as_sent for each in responses)
-            as_sent = AsSent.SURE if entry.ran_alone and ran_alone else AsSent.POSSIBLY
-            self._add(probe, [sample], replace(best, rows=best.rows[:1], as_sent=as_sent))
+            self._add(probe, [sample], self.pool.ask_nudged(entry, inputs))
 
     def _on_reference(self, probe: Probe, samples: Sequence[int]) -> None:
         reference, inputs = self.pool.reference, self._inputs(samples)
@@ -276,11 +276,11 @@ class Run:
             self._predict(answer, dict(zip(samples, rows, strict=True)), is_alone)
 
     def _predict(self, answer: Answer, rows: Mapping[int, Tensors], is_alone: bool) -> None:
-        """Note what the last row of each of the user's samples predicts."""
+        """Note what the last row of each sample that counts predicts."""
         predictions = self._predictions
         for sample, outputs in rows.items():
             entry = self.pool.entries[sample]
-            if (source := entry.sample.source) not in predictions.expected:
+            if (source := entry.sample.name) not in predictions.expected:
                 continue
             if marks := {
                 term: mark for term in predictions.terms or () if (mark := term.mark(outputs, entry.reference))

@@ -15,7 +15,9 @@ from validator.core.memory import request_byte_limit
 from validator.core.results import GapKind, ModelResult, Report, Verdict
 from validator.core.settings import Settings
 from validator.core.tensors import VARIABLE
+from validator.inputs.remembered import Recall
 from validator.inputs.warmup import read_warmup
+from validator.repository.baselines import named_baseline, own_baseline
 from validator.repository.config import ModelConfig, config_path, read_content
 from validator.repository.config.marks import former_limit
 from validator.repository.config.splitting import own_name
@@ -37,6 +39,7 @@ from validator.runners.pipeline import PipelineRunner
 from validator.runners.references import beside_pipeline, open_reference
 from validator.runners.stage import as_inference_errors
 from validator.runners.triton import TritonRunner
+from validator.state.answers import AnswerFile, Identity
 from validator.state.history.recorder import Archive, Recorder
 from validator.triton.loading import Loader
 from validator.triton.served import ServedModel, discover, warn_of_unknown_models
@@ -100,6 +103,7 @@ def check_server(
             recorder = Recorder(server, archive) if archive else None
             for model in sorted(inventory.targets, key=lambda model: bool(model.members)):
                 results.append(_check_recorded(server, settings, model, options, recorder))
+                options.on_result(results[-1])
                 if results[-1].verdict.faulty and model.members:
                     engines = {
                         each.name: _own_verdict(server, settings, each, options, recorder, results)
@@ -140,7 +144,9 @@ def _check_recorded(
 
     for part in (model, *model.engines):
         recorder.read(part.name)
-    result = check_model(server, settings, model, replace(options, on_step=on_step))
+    result = check_model(
+        server, settings, model, replace(options, on_step=on_step, recall=_own_answers(settings, model))
+    )
     with suppress(TritonUnreachable):  # The verdict is worth more.
         # A fault may be too rare for one check to show, so only the sidecar's word clears an engine.
         recorder.judge(result, uses_tensorrt(model.config), may_clear=False)
@@ -148,6 +154,13 @@ def _check_recorded(
         if result.cap and not result.is_pipeline:
             result = replace(result, cap_impact=recorder.impact(model.name, result.cap))
     return result
+
+
+def _own_answers(settings: Settings, model: ServedModel) -> Recall | None:
+    """Those that a sidecar remembers of this very engine, so that `check` does not contradict its alert."""
+    files = engine_files(model_folder(settings.repository, model.config.name), model.config, model.version)
+    recall = AnswerFile(settings, model.name).read().recall(Identity(model.version, engine_sha256(files)))
+    return recall if recall.is_own else None
 
 
 def check_model(
@@ -196,6 +209,10 @@ def check_model(
     options = replace(options, instances=instances, profile=profile, only_sizes=only_sizes, is_plan=is_plan(config))
     warmup = read_warmup(config, folder)
     try:
+        if use_reference and not (reference or options.on_recorded):
+            named = settings.baseline and named_baseline(settings, name, version, server.versions(name))
+            options = replace(options, baseline=named or own_baseline(settings, name, version))
+            use_reference = not named
         # A probe that joins a client's request could make a batch that is wrong, or larger than any so far.
         is_delicate = known_wrong or bool(only_sizes and not full_batch_fits)
         if runner.has_clients_to_join(look_closely=is_delicate) and is_delicate:

@@ -11,6 +11,7 @@ from validator.check.arithmetic.limits import Limits
 from validator.check.arithmetic.outputs import OutputKey, OutputScale
 from validator.core.results import Evidence
 from validator.core.settings import ModelSettings
+from validator.core.tensors import Noise
 from validator.inputs.layout import Layout
 from validator.runners.base import AsSent
 
@@ -212,6 +213,11 @@ class Comparison:
     scales: Mapping[OutputKey, OutputScale] = field(default_factory=dict)
     is_onnx_runtime: bool = False
     can_simulate: bool = False
+    is_earlier: bool = False
+    knows_side: bool = True
+    """Both as in `ReferenceInfo`."""
+    noise: list[Noise] = field(default_factory=list)
+    """What a baseline has for the samples so far, in place of simulations."""
     samples: set[int] = field(default_factory=set)
     """Those that the reference answered."""
     answers: list[Answer] = field(default_factory=list)
@@ -242,7 +248,8 @@ class Predictions:
     terms: Sequence[Term] | None = None
     """None until a sample has a right answer."""
     sources: list[str] = field(default_factory=list)
-    """Of all the user's samples."""
+    """Of all the user's samples or, if there are none, of a baseline's probes."""
+    are_real: bool = True
     expected: set[str] = field(default_factory=set)
     """Those that may have a right answer."""
     numbers: dict[str, int] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """The verdict is the worst result of any check in any case. Its reason is written last, and no code reads it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from validator.check.arithmetic.grades import Assessment, worst_of
@@ -10,9 +10,22 @@ from validator.check.checks.accuracy import AGAINST_REFERENCE
 from validator.check.checks.base import TOO_BUSY, CheckResult, not_run
 from validator.check.evaluate import WITH_REFERENCE, WITHOUT_REFERENCE
 from validator.core.errors import BucketError, BucketOutage, ReferenceUnusable
-from validator.core.results import CheckSummary, Evidence, Gap, GapKind, ModelResult, Outcome, ReferenceInfo, Verdict
+from validator.core.results import (
+    UNCHANGED,
+    CheckSummary,
+    Evidence,
+    Gap,
+    GapKind,
+    Likeness,
+    ModelResult,
+    Outcome,
+    Previous,
+    ReferenceInfo,
+    Verdict,
+)
 from validator.core.settings import ModelSettings
 from validator.core.text import percent, spans
+from validator.inputs.baseline import Recording
 from validator.inputs.layout import Layout
 
 _ALIKE_IN_NOISE = (
@@ -22,7 +35,13 @@ _ALIKE_ON_SAMPLES = (
     "The `samples` and their variations all gave much the same answer; "
     "add some, so that at least two of one shape get different answers"
 )
-_NOTHING = "There was nothing to compare: no batch above 1 ran, and there is no reference; set `reference`"
+_NOTHING = "There was nothing to compare: no batch above 1 ran, and there is no reference; set one, or a `baseline`"
+_LIKENESS: Mapping[Outcome, Likeness] = {
+    Outcome.NOT_RUN: "not_compared",
+    Outcome.PASSED: "same",
+    Outcome.DOUBTFUL: "in_doubt",
+    Outcome.FAILED: "changed",
+}
 
 
 @dataclass
@@ -37,6 +56,10 @@ class Findings:
     disagreement: Evidence | None = None
     reference: ReferenceInfo | None = None
     reference_problem: ReferenceUnusable | None = None
+    unchanged: CheckResult | None = None
+    """None unless the caller remembers answers."""
+    previous: Previous | None = None
+    recording: Recording | None = None
 
     def add(self, case: CaseReport) -> None:
         """Only the worst case keeps its evidence, which holds whole batches."""
@@ -45,10 +68,15 @@ class Findings:
 
     @property
     def results(self) -> list[CheckResult]:
-        return [*(each for case in self.cases for each in case.results.values()), self.agreement, *self.obstacles]
+        return [*(each for case in self.cases for each in case.results.values()), *self.once.values(), *self.obstacles]
+
+    @property
+    def once(self) -> dict[str, CheckResult]:
+        """Of the checks that are over all cases."""
+        return {"agreement": self.agreement} | ({UNCHANGED: self.unchanged} if self.unchanged else {})
 
     def results_of(self, check: str) -> list[CheckResult]:
-        return [self.agreement] if check == "agreement" else [case.results[check] for case in self.cases]
+        return [self.once[check]] if check in self.once else [case.results[check] for case in self.cases]
 
     @property
     def worst(self) -> CheckResult:
@@ -102,7 +130,7 @@ def trouble(found: Findings) -> Iterator[str]:
         yield f"{inputs} output {assessment.key.output}{row}{limit}"
     yield from worst.details
     on_samples = [each.worst for each in found.cases if each.setup.is_real]
-    if on_samples and not worst.safe_size and not any(each.is_troubled for each in (*on_samples, found.agreement)):
+    if on_samples and not worst.safe_size and not any(each.is_troubled for each in (*on_samples, *found.once.values())):
         yield "Only generated inputs showed it. If no client sends such inputs, set `generated_inputs: false`"
     if worst.safe_size and not can_cap:
         yield "Its max_batch_size is 0, so no cap can contain it"
@@ -124,7 +152,8 @@ def closeness(found: Findings) -> Iterator[str]:
     elif merged := found.assessment_of("merged"):
         yield f"Merged requests are within {percent(merged.error)} of the same requests alone"
     if alone:
-        yield f"Alone it is within {percent(alone.error)} of the reference"
+        is_earlier = found.reference and found.reference.is_earlier
+        yield f"Alone it is within {percent(alone.error)} of {'its earlier answers' if is_earlier else 'the reference'}"
     if not found.assessment_of("batch", "merged", "accuracy"):
         yield "It passed every check that could run"
 
@@ -152,7 +181,7 @@ def conclude(blank: ModelResult, found: Findings, settings: ModelSettings, requi
         verdict, lines = Verdict.INCONCLUSIVE, [obstacle]
     else:
         verdict, lines = Verdict.HEALTHY, [*closeness(found)]
-    evidence = case.evidence if case else found.disagreement if worst.has_failed else None
+    evidence = case.evidence if case else found.disagreement if worst is found.agreement and worst.has_failed else None
     failing_sample = (evidence.failing_sample or None) if evidence else None
     summary, *details = dict.fromkeys(
         f"{line.removesuffix('.')}." for line in (*lines, *remarks(found, failing_sample))
@@ -163,7 +192,7 @@ def conclude(blank: ModelResult, found: Findings, settings: ModelSettings, requi
         summary=summary,
         details=tuple(details),
         gaps=tuple(dict.fromkeys((*found.all_gaps(), *gaps))),
-        checks=tuple(_summary(name, found) for name in (*WITHOUT_REFERENCE, *WITH_REFERENCE, "agreement")),
+        checks=tuple(_summary(name, found) for name in (*WITHOUT_REFERENCE, *WITH_REFERENCE, *found.once)),
         covered=tuple(each.covered for each in found.cases),
         needs_merge=any(each.needs_merge for each in found.results),
         blames_export=worst.blames_export,
@@ -172,7 +201,7 @@ def conclude(blank: ModelResult, found: Findings, settings: ModelSettings, requi
         failing_sample=failing_sample,
         agreement=found.agreement.agreement,
     )
-    return _with_errors(_with_cap(_with_sizes(result, found), found), found)
+    return _with_likeness(_with_errors(_with_cap(_with_sizes(result, found), found), found), found)
 
 
 def _with_sizes(result: ModelResult, found: Findings) -> ModelResult:
@@ -221,6 +250,20 @@ def _with_errors(result: ModelResult, found: Findings) -> ModelResult:
     )
 
 
+def _with_likeness(result: ModelResult, found: Findings) -> ModelResult:
+    """To its baseline, and to the answers that were remembered."""
+    compared = [case.results["accuracy"] for case in found.cases if case.is_against_earlier]
+    worst = max(compared, key=lambda each: (each.outcome.gravity, each.rank), default=None)
+    drift = found.unchanged if found.unchanged and found.unchanged.is_troubled else None
+    errors = [each.assessment.error for each in (drift, worst) if each and each.assessment]
+    return replace(
+        result,
+        against_baseline=_LIKENESS[worst.outcome] if worst else None,
+        baseline_divergence=next(iter(errors), None),
+        previous=found.previous,
+    )
+
+
 def _union(sizes: Iterable[Iterable[int]]) -> tuple[int, ...]:
     return tuple(sorted(set[int]().union(*sizes)))
 
@@ -265,7 +308,7 @@ def _reference_gaps(found: Findings, settings: ModelSettings, is_required: bool)
         obstacle = f"The reference did not run: {problem}" if is_insisted else ""
     elif not found.reference:
         why = "there is no reference" + ("" if is_faulty else ", so an engine that is wrong at every size would pass")
-        obstacle = "A reference is required and none was found; set `reference`" if is_required else ""
+        obstacle = "A reference is required and none was found; set `reference` or `baseline`" if is_required else ""
     elif any(each.outcome is not Outcome.NOT_RUN or each.gaps for each in accuracy) or not accuracy:
         return [], ""
     else:

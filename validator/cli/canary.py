@@ -57,6 +57,7 @@ def canary_command(directory: Path, linted: bool, triton_release: str | None, **
     """
     from validator.canary.launch import gpu_variables
     from validator.canary.run import refusal
+    from validator.check.upgrade import against_earlier
     from validator.cli.reporting import probe_progress, publish
     from validator.core.processes import exit_on_signals
     from validator.lint.settings_file import check_names
@@ -76,7 +77,7 @@ def canary_command(directory: Path, linted: bool, triton_release: str | None, **
         publish(refusal(findings), **files)
         return ExitCode.FAULTY
     with exit_on_signals(), probe_progress() as on_step:
-        report = canary.run(on_step)
+        report = against_earlier(canary.settings, lambda: canary.run(on_step))
     return publish(report, **files)
 
 

@@ -24,11 +24,14 @@ def check_command(
     """
     settings = options.settings_from(flags)
     from validator.check.server import check_server
+    from validator.check.upgrade import against_earlier
     from validator.cli.reporting import probe_progress, publish
     from validator.state.caps import with_known_caps
     from validator.state.history.files import HistoryFiles
 
     with probe_progress() as on_step:
-        report = check_server(settings, on_step, archive=HistoryFiles.for_check(settings))
+        report = against_earlier(
+            settings, lambda: check_server(settings, on_step, archive=HistoryFiles.for_check(settings))
+        )
     report = with_known_caps(report, settings.state_dir, settings.repository)
     return publish(report, json_file, junit, html, evidence)

@@ -12,6 +12,7 @@ from validator.core.text import printable
 
 _COMMANDS = {
     "check": "check",
+    "record": "record",
     "serve": "serve",
     "status": "status",
     "incident": "status",

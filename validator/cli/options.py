@@ -46,8 +46,11 @@ selection = together(
     click.option("--exclude", metavar="NAME", multiple=True, help="Leave this model out; repeatable."),
 )
 load = switch("load", "In explicit mode, load TensorRT models and shadows that were never loaded.")
+baseline = click.option("--baseline", type=PATH, metavar="DIR", help="Compare with the answers that `record` saved.")
+seed = click.option("--seed", metavar="N", help="Reproduce a run's inputs.")
 probing = together(
-    click.option("--seed", metavar="N", help="Reproduce a run's inputs."),
+    baseline,
+    seed,
     switch("all-sizes", "Try every batch size."),
     switch("require-reference", "A model with no reference is inconclusive."),
 )

@@ -83,7 +83,7 @@ def quarantine_command(
     "--verified", type=options.PATH, metavar="FILE", help="A JSON report that passes this engine at full size."
 )
 @click.option("--force", is_flag=True, help="Release without proof. It stays released, and keeps alerting.")
-@click.option("--forget", is_flag=True, help="For a false alarm: release, and forget what was found wrong.")
+@click.option("--forget", is_flag=True, help="Release, forget what was found wrong, and accept its present answers.")
 @flags
 def release_command(
     name: str | None, everything: bool, verified: Path | None, force: bool, forget: bool, offline: bool, **flags: Any

@@ -23,6 +23,7 @@ class _OneLine(logging.Formatter):
 @options.load
 @options.state_dir
 @options.dry_run
+@options.baseline
 @click.option("--listen", metavar="HOST:PORT", help="Where to answer HTTP.  [default: 127.0.0.1:8003]")
 @click.option("--interval", metavar="SECONDS", help="Time between checks of an unchanged model.  [default: 300]")
 @click.option(

@@ -45,6 +45,10 @@ class ReferenceUnusable(ValidatorError):
     """The reference is missing, corrupt or for another model."""
 
 
+class BaselineUnusable(ReferenceUnusable):
+    """It cannot be read, or is for other tensors. Someone relies on it, so no check passes."""
+
+
 class BucketError(ReferenceUnusable):
     """A bucket cannot be read, or its files cannot be kept here. It may hold a reference, so no check passes."""
 

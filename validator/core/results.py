@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -10,8 +11,13 @@ from typing import TYPE_CHECKING, Literal
 
 from validator.core.errors import ExitCode
 from validator.core.impact import CapImpact
+from validator.core.text import percent
 
 MERGED_REQUESTS = "merged requests"
+BASELINE = "baseline"
+"""As a reference's provider."""
+UNCHANGED = "unchanged"
+"""The check of an engine against its own earlier answers."""
 
 if TYPE_CHECKING:
     from validator.core.tensors import Tensors
@@ -21,6 +27,8 @@ else:  # Decoding resolves every annotation, and `status` has no time to import 
 PROVISIONAL = "Too few single rows ran alone beside the clients, so it may be wrong at every size."
 UNPROVEN = "Its batches agree with each other, so single rows may be the wrong ones, and a cap is unproven."
 
+Likeness = Literal["same", "in_doubt", "changed", "new", "missing", "not_compared"]
+"""Of a model's answers to earlier ones."""
 AgreementKind = Literal["top1", "cosine", "rank", "pixels", "detections", "labels"]
 SAME_DIRECTION = 0.99
 """The cosine from which two embeddings agree."""
@@ -119,14 +127,39 @@ class Verdict(str, Enum):
 class ReferenceInfo:
     source: str
     provider: str
-    """An ONNX Runtime provider; `triton` or `previous_version` for a served model; `recorded` for stored answers."""
+    """ONNX Runtime's; `triton` or `previous_version` for a served model; `baseline`, or `recorded` for samples."""
     onnx_path: Path | None = None
     is_engine: bool = field(default=False, compare=False)
-    """A served model that may round as an engine does, unlike plain ONNX Runtime."""
+    """Its answers may be rounded as an engine's are, unlike plain ONNX Runtime's."""
+    is_earlier: bool = field(default=False, compare=False)
+    """It stands for how this very model answered before a change."""
+    knows_side: bool = field(default=True, compare=False)
+    """False for an engine's answers that no batch has confirmed. Its single rows may have been the wrong side."""
+    baseline_path: Path | None = field(default=None, compare=False)
 
     @property
     def is_onnx_runtime(self) -> bool:
         return self.provider != "recorded" and not self.is_engine
+
+
+@dataclass(frozen=True)
+class Previous:
+    """How an engine's answers compare with those of the one that was served before it."""
+
+    version: str
+    answers: Likeness
+    divergence: float | None = None
+    """None if they were not compared, or are for other tensors."""
+    compared_at: float = 0.0
+
+    def __str__(self) -> str:
+        before = f"the previous engine (version {self.version})"
+        if self.answers != "changed":
+            return f"Its answers {'are' if self.answers == 'same' else 'were not compared with'} those of {before}."
+        if self.divergence is None or math.isinf(self.divergence):
+            return f"It takes other inputs, or gives other outputs, than {before}. That is no fault if it is meant."
+        apart = percent(self.divergence)
+        return f"Its answers differ by {apart} from those of {before}. That is no fault if it was retrained."
 
 
 @dataclass(frozen=True)
@@ -145,7 +178,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Agreement:
-    """How many predictions on the user's samples are the reference's, for the output that agrees least."""
+    """How many predictions are the reference's, for the output that agrees least."""
 
     kind: str
     agreed: int
@@ -250,11 +283,17 @@ class ModelResult:
     """The user's file in the failing row."""
     cap_impact: CapImpact | None = field(default=None, compare=False)
     """Whom a cap at the safe size would hit. Only a one-off check says."""
+    against_baseline: Likeness | None = None
+    """None unless a baseline, or the same model on another Triton, is the reference."""
+    baseline_divergence: float | None = None
+    """Alone, against that or else against the answers that `serve` remembers."""
+    previous: Previous | None = None
 
     @property
     def lines(self) -> tuple[str, ...]:
         doubts = [PROVISIONAL] * self.provisional + [UNPROVEN] * self.unproven
-        return self.summary, *self.details, *doubts, *(f"{gap}." for gap in self.gaps)
+        news = [str(self.previous)] if self.previous and self.previous.answers != "same" else []
+        return self.summary, *self.details, *doubts, *news, *(f"{gap}." for gap in self.gaps)
 
     @property
     def reason(self) -> str:
@@ -283,6 +322,11 @@ class ModelResult:
         outcomes = {check.result for check in self.checks}
         return outcomes - {Outcome.NOT_RUN} == {Outcome.PASSED} and not self.errored
 
+    @property
+    def has_other_answers(self) -> bool:
+        """Than the previous engine."""
+        return self.previous is not None and self.previous.answers == "changed"
+
     def has_gap(self, kind: GapKind) -> bool:
         return any(gap.kind is kind for gap in self.gaps)
 
@@ -295,6 +339,11 @@ class ModelResult:
     def overruled(self, verdict: Verdict, summary: str) -> ModelResult:
         """By something that the check could not know. What it found becomes the first detail."""
         return replace(self, verdict=verdict, summary=f"{summary.rstrip('.')}.", details=(self.summary, *self.details))
+
+    def after(self, previous: Previous | None) -> ModelResult:
+        """A baseline's error goes before the previous engine's."""
+        divergence = previous.divergence if previous and self.baseline_divergence is None else self.baseline_divergence
+        return replace(self, previous=previous, baseline_divergence=divergence)
 
     def without_files(self) -> ModelResult:
         """For an engine that turns out not to be the one on disk."""

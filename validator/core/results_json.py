@@ -19,10 +19,10 @@ SCHEMA = 1
 _PLAIN = (
     "name", "version", "summary", "safe_batch_size", "max_batch_size", "engine_sha256", "next_step", "seed",
     "started_at", "finished_at", "rows_sent", "busy_seconds", "errored", "capped_from", "provisional",
-    "unproven", "failing_sample", "is_pipeline", "needs_merge", "blames_export",
+    "unproven", "failing_sample", "is_pipeline", "needs_merge", "blames_export", "against_baseline",
 )  # fmt: skip
 _SIZES = ("sizes_confirmed", "sizes_wrong", "sizes_in_doubt", "gross_errors")
-_ERRORS = ("batch_divergence", "batch_limit", "reference_divergence", "reference_limit")
+_ERRORS = ("batch_divergence", "batch_limit", "reference_divergence", "reference_limit", "baseline_divergence")
 _INFINITY = sys.float_info.max
 """JSON has no infinity, and null would read as "not measured"."""
 
@@ -41,7 +41,7 @@ def report_json(report: Report) -> dict[str, Any]:
 
 
 def result_json(result: ModelResult) -> dict[str, Any]:
-    reference, agreement = result.reference, result.agreement
+    reference, agreement, previous = result.reference, result.agreement, result.previous
     return {
         "name": result.name,
         "version": result.version,
@@ -69,6 +69,7 @@ def result_json(result: ModelResult) -> dict[str, Any]:
         "agreement": agreement and {"kind": agreement.kind, "agreed": agreement.agreed, "of": agreement.of},
         "agreement_on": agreement
         and {"output": agreement.output, "batch_size": agreement.batch_size, "differing": list(agreement.differing)},
+        "previous": previous and {**vars(previous), "divergence": _finite(previous.divergence)},
         "cap_impact": result.cap_impact and _impact_json(result.cap_impact),
         "engine_path": _text(result.engine_path),
         "reference": reference
@@ -82,6 +83,7 @@ def result_from_json(fields: Mapping[str, Any]) -> ModelResult:
     own = {key: value for key, value in _unbounded(fields).items() if key != "cap_impact"}
     own["checks"] = list(map(_unbounded, fields.get("checks", ())))
     own["agreement"] = fields.get("agreement") and {**fields["agreement"], **(fields.get("agreement_on") or {})}
+    own["previous"] = fields.get("previous") and _unbounded(fields["previous"])
     result = from_plain(ModelResult, own)
     if result.agreement and result.agreement.of < 1:
         raise ValueError("an agreement of nothing")

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 Shape = tuple[int, ...]
+Noise = Mapping[str, tuple[float, float]]
+"""By output, how far rounding to bf16 moves a whole row, and its worst part."""
 
 VARIABLE = -1
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
@@ -92,3 +94,11 @@ class Sample:
     expected: Tensors = field(default_factory=dict)
     source: str = ""
     """The user's file, and the place in it, in words. Empty for a generated sample."""
+    label: str = ""
+    """For one that has no source, and whose prediction is counted all the same."""
+    noise: Noise | None = None
+    """None unless `expected` is from a baseline."""
+
+    @property
+    def name(self) -> str:
+        return self.source or self.label

@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageChops
@@ -25,7 +26,8 @@ _IMAGE_SIZE = re.compile(r"(im|img|image|target|orig\w*)_?(shape|size|info)", re
 _SCALE = re.compile(r"scale|ratio|speed|temperature", re.I)
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 _OTHER_FILE_STARTS = (b"RIFF", b"GIF8", b"fLaC", b"OggS", b"ID3")
-_NUDGE = 2**-11
+_NUDGE, BF16_NUDGE = 2**-11, 2**-7
+"""The second moves an answer about as far as rounding every tensor to bf16 does."""
 _JPEG_QUALITIES = (90, 60, 30)
 
 
@@ -180,10 +182,10 @@ def vary(inputs: Tensors, rng: np.random.Generator) -> Tensors | None:
     return None if np.array_equal(varied, values) else {**inputs, name: varied}
 
 
-def nudged(inputs: Tensors, rng: np.random.Generator) -> Tensors | None:
-    """Each float moves by about one step of fp16, so that all rounding after it falls differently. None if none can."""
+def nudged(inputs: Tensors, rng: np.random.Generator, step: float = _NUDGE) -> Tensors | None:
+    """Each float moves by about one step, so that all rounding after it falls differently. None if none can."""
     moved = {
-        name: (values * (1 + _NUDGE * rng.standard_normal(values.shape, np.float32))).astype(values.dtype)
+        name: (values * (1 + step * rng.standard_normal(values.shape, np.float32))).astype(values.dtype)
         for name, values in inputs.items()
         if is_float(values.dtype) and not is_structural(name) and (values != np.round(values)).any()
     }
@@ -249,10 +251,10 @@ def supply(
     settings: ModelSettings,
     seed: int,
 ) -> Iterator[Sample]:
-    """Real samples come first. With too few for a pool, variations of them follow; with enough, nothing does."""
+    """`real` samples come first. Variations of them follow, unless they are the user's and enough for a pool."""
     sent = [spec for spec in specs if not _left_out(spec, real, constraints, settings)]
     barren, shared = 0, dict[str, Array]()
-    for number in range(len(real)) if len(real) >= POOL else itertools.count():
+    for number in range(len(real)) if len(real) >= POOL and real[0].source else itertools.count():
         rng = np.random.default_rng([seed, number])
         given = real[number % len(real)] if real else Sample({})
         if number >= len(real) > 0:
@@ -262,11 +264,11 @@ def supply(
                 return
             if not varied:
                 continue
-            given = Sample(varied, source=f"a variation of {given.source}")
+            given = Sample(varied, source=given.source and f"a variation of {given.source}")
         made = make_inputs(sent, shapes, constraints, settings, rng, besides=given.inputs)
         inputs = {spec.name: {**made, **given.inputs, **shared}[spec.name] for spec in sent}
         shared = {spec.name: inputs[spec.name] for spec in sent if spec.is_per_request}
-        yield Sample(inputs, given.expected, given.source)
+        yield replace(given, inputs=inputs)
 
 
 def _left_out(spec: TensorSpec, real: Sequence[Sample], constraints: InputConstraints, settings: ModelSettings) -> bool:

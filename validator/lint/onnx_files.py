@@ -22,6 +22,7 @@ from validator.lint.ensembles import Models, WithDefaultLimit
 from validator.lint.findings import Caution, Error, Problems
 from validator.lint.layout import is_lfs_pointer
 from validator.lint.releases import SERVER_VERSIONS, refused_by
+from validator.repository.baselines import has_baseline
 from validator.repository.buckets.files import readable
 from validator.repository.config.signatures import (
     Pair,
@@ -186,20 +187,21 @@ def _completed(model: ModelFolder, signature: Signature, default_limit: int) -> 
 
 def check_reference(model: ModelFolder, models: Models, settings: Settings) -> Problems:
     named = settings.for_model(model.name).reference
-    if model.config.backend != "tensorrt" or (named and named.model):
+    if model.config.backend != "tensorrt" or (named and not named.path):
         return
     shadows = [shadow for name in shadow_names(model.name) if (shadow := models.get(name))]
+    has_shadow = any(shadow.config.backend == "onnxruntime" for shadow in shadows)
     for version in model.versions:
         path = reference_file(settings, model.name, str(version))
         if path is not None:
             for complaint in _against_reference(model, path):
                 yield Caution.REFERENCE_MISMATCH, complaint
-        elif not any(shadow.config.backend == "onnxruntime" for shadow in shadows):
+        elif not (has_shadow or has_baseline(settings, model.name, str(version))):
             yield (
                 Caution.NO_REFERENCE,
                 (
                     f"version {version} has no ONNX source, so an engine that is wrong at every batch size would pass; "
-                    f"put it at {version}/model.onnx, or set `reference`"
+                    f"put it at {version}/model.onnx, set `reference`, or `record` a baseline"
                 ),
             )
 

@@ -20,6 +20,7 @@ from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.policy import require_one_plan, require_proof, stale_caches
 from validator.repository.config.traits import ensembles_above, members_of
 from validator.repository.files import open_repositories
+from validator.state.answers import answer_files, forget_answers
 from validator.state.evidence import retired
 from validator.state.history.files import HistoryFiles
 from validator.state.history.recorder import Recorder
@@ -112,7 +113,7 @@ class Operator:
 
     def release(self, model: str, report: Sequence[ModelResult] | None, force: bool, forget: bool) -> ChangeResult:
         state = self._store.read()
-        if forget and not self._find(state, model) and self._engines(state, model):
+        if forget and not self._find(state, model) and (self._engines(state, model) or self._answers(state, model)):
             if not self._settings.dry_run:
                 with changing(self._store, self._settings.load_timeout) as locked:
                     self._forget(locked, model)
@@ -249,7 +250,11 @@ class Operator:
     def _forget(self, locked: LockedState, model: str) -> None:
         roots = list(map(identity_of, self._roots(locked.state, model)))
         locked.audit(model, FORGET, "by hand", repositories=roots, triton=self._address)
+        forget_answers(self._answers(locked.state, model))
         self._revise(locked, model, lambda _: None)
+
+    def _answers(self, state: State, model: str) -> list[Path]:
+        return answer_files(self._store.folder, model, self._roots(state, model), self._address)
 
     def _revise(self, locked: LockedState, model: str, revise: Callable[[EngineRecord], EngineRecord | None]) -> None:
         own = self._engines(locked.state, model)

@@ -21,6 +21,7 @@ from validator.report.wording import (
     coverage,
     figure,
     left_out,
+    likeness,
     tally,
     title,
     verdict_label,
@@ -53,6 +54,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"agreed": agreed, "coverage": coverage, "figure": figure, "model_title": title}
+    environment.filters["likeness"] = likeness
     environment.filters |= {"cap_advice": cap_advice, "shown": shown, "spans": spans, "verdict_label": verdict_label}
     environment.globals["area"] = charts
     return environment
@@ -70,6 +72,7 @@ def html_page(report: Report) -> str:
             sections=[_section(result, report) for result in results],
             tally=tally(results),
             has_agreement=any(result.agreement for result in results),
+            has_baseline=any(result.against_baseline for result in results),
             problem=why_unchecked(report),
             finished=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(finished)) if finished else None,
         )

@@ -135,6 +135,7 @@ def _findings(incident: Incident) -> dict[str, str]:
     if (result := incident.result) is None:
         return {}
     errors = {"in a batch": result.batch_divergence, "against the reference": result.reference_divergence}
+    errors |= {} if result.against_baseline else {"against earlier answers": result.baseline_divergence}
     unmeasured = "not measured; that needs real `samples`, and a reference or recorded outputs" * result.verdict.faulty
     return {
         "Reason": result.one_line,

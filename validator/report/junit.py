@@ -30,6 +30,7 @@ def _suite(result: ModelResult) -> Element:
         ("safe_batch_size", result.safe_batch_size),
         ("max_batch_size", result.max_batch_size),
         ("reference", result.reference and result.reference.source),
+        ("against_baseline", result.against_baseline),
         ("engine_sha256", result.engine_sha256),
         ("seed", result.seed),
         ("agreement", result.agreement),

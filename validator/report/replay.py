@@ -81,6 +81,8 @@ def check_command(result: ModelResult, triton: str, image: str | None = None) ->
     else:
         words, missing = ["canary", str(repository or "DIR"), f"--model={result.name}"], "the other flags that you gave"
         words += [f"--image={image}"] if image else []
+    if result.reference and (baseline := result.reference.baseline_path) and not url_of(baseline):
+        words.append(f"--baseline={baseline.parents[2]}")
     words += [f"--seed={result.seed}"] if result.seed is not None else []
     purpose = f"Repeat the {words[0]} on the same inputs; add {missing}"
     return Command("check", purpose, shlex.join(["triton-validator", *words]))

@@ -1,8 +1,10 @@
 """The table that an operator reads: the worst first, then what to do about each."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 from rich.console import Console
 from rich.segment import Segments
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from validator.core.advice import quarantine_command, repository_of
@@ -15,6 +17,7 @@ from validator.report.wording import (
     coverage,
     figure,
     left_out,
+    likeness,
     tally,
     title,
     verdict_label,
@@ -35,36 +38,47 @@ def print_report(report: Report, console: Console) -> None:
     """Everything is printed as `Text`, so a name is never read as markup, and no line is folded or cut."""
     results = sorted(report.models, key=lambda result: WORST_FIRST.index(result.verdict))
     if results:
-        console.print(Segments(console.render(_table(results), console.options.update_width(1000))), crop=False)
+        _print_verdicts(results, console)
     for result in results:
-        console.print()
-        heading = (printable(f"{title(result)}: "), _STYLES[result.verdict])
-        console.print(Text.assemble(heading, printable(result.summary)), soft_wrap=True)
-        for line in (*result.lines[1:], *_next_steps(result, report)):
-            console.print(Text("  " + printable(line)), soft_wrap=True)
+        print_lines(f"{title(result)}: ", result.verdict, [*result.lines, *_next_steps(result, report)], console)
     if report.left_out:
         console.print(Text("\n" * bool(results) + printable(left_out(report))), soft_wrap=True)
     if not report.error:
         console.print(Text(("\n" if results else "") + _summary(report)), soft_wrap=True)
 
 
-def _table(results: list[ModelResult]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    has_agreement = any(result.agreement for result in results)
-    for heading in ("MODEL", "VERDICT", "SAFE/SERVED", "IN BATCH", "VS REF", "REFERENCE", *["AGREES"] * has_agreement):
-        table.add_column(heading, no_wrap=True)
-    for result in results:
-        sizes = (result.safe_batch_size, result.max_batch_size)
-        table.add_row(
-            Text(printable(title(result))),
-            Text(verdict_label(result), _STYLES[result.verdict]),
-            "/".join("-" if size is None else str(size) for size in sizes),
-            figure(result.batch_divergence),
-            figure(result.reference_divergence),
-            result.reference.provider.removesuffix("ExecutionProvider") if result.reference else "none",
-            *[Text(printable(agreed(result)))] * has_agreement,
-        )
-    return table
+def print_lines(heading: str, verdict: Verdict, lines: Sequence[str], console: Console) -> None:
+    console.print()
+    console.print(Text.assemble((printable(heading), _STYLES[verdict]), printable(lines[0])), soft_wrap=True)
+    for line in lines[1:]:
+        console.print(Text("  " + printable(line)), soft_wrap=True)
+
+
+def print_table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]], console: Console) -> None:
+    table = Table(
+        *(Column(heading, no_wrap=True) for heading in headings), box=None, pad_edge=False, header_style="bold"
+    )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    console.print(Segments(console.render(table, console.options.update_width(1000))), crop=False)
+
+
+def _print_verdicts(results: Sequence[ModelResult], console: Console) -> None:
+    columns: dict[str, Callable[[ModelResult], str | Text]] = {
+        "MODEL": title,
+        "VERDICT": lambda each: Text(verdict_label(each), _STYLES[each.verdict]),
+        "SAFE/SERVED": lambda each: "/".join(
+            "-" if n is None else str(n) for n in (each.safe_batch_size, each.max_batch_size)
+        ),
+        "IN BATCH": lambda each: figure(each.batch_divergence),
+        "VS REF": lambda each: figure(each.reference_divergence),
+        "REFERENCE": lambda each: (
+            each.reference.provider.removesuffix("ExecutionProvider") if each.reference else "none"
+        ),
+    }
+    columns |= {"ANSWERS": likeness} if any(each.against_baseline for each in results) else {}
+    columns |= {"AGREES": agreed} if any(each.agreement for each in results) else {}
+    print_table(columns, ([cell(result) for cell in columns.values()] for result in results), console)
 
 
 def _next_steps(result: ModelResult, report: Report) -> list[str]:

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import get_args
 
 from validator.core.paths import url_of
-from validator.core.results import Covered, Measurement, ModelResult, Report, Verdict
+from validator.core.results import Covered, Likeness, Measurement, ModelResult, Report, Verdict
 from validator.core.text import percent, spans
 
 WORST_FIRST = (
@@ -34,6 +35,14 @@ def agreed(result: ModelResult) -> str:
     if agreement.of < _MOST_SHOWN_AS_COUNTS:
         return f"{agreement.agreed}/{agreement.of} {agreement.kind}"
     return f"{1000 * agreement.agreed // agreement.of / 10:g}% {agreement.kind}"
+
+
+def likeness(result: ModelResult) -> str:
+    """To its baseline, for a table."""
+    words, error = (result.against_baseline or "-").replace("_", " "), result.baseline_divergence
+    if words == "same" and result.verdict is not Verdict.HEALTHY:
+        return "same alone"
+    return f"{words} by {percent(error)}" if words == "changed" and error and math.isfinite(error) else words
 
 
 def coverage(result: ModelResult) -> dict[str, str]:
@@ -76,8 +85,12 @@ def title(result: ModelResult) -> str:
 
 
 def tally(results: Iterable[ModelResult]) -> str:
-    counts = Counter(result.verdict for result in results)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in WORST_FIRST if counts[verdict])
+    counts = Counter(each for result in results for each in (result.verdict, result.against_baseline))
+    verdicts, answers = (
+        ", ".join(f"{counts[each]} {each}" for each in kinds if counts[each])
+        for kinds in (WORST_FIRST, get_args(Likeness))
+    )
+    return verdicts + f". Answers: {answers.replace('_', ' ')}" * bool(answers)
 
 
 def why_unchecked(report: Report) -> str | None:

@@ -118,8 +118,9 @@ def reference_file(settings: Settings, name: str, version: str) -> Path | None:
     named = settings.for_model(name).reference
     if named and named.path:
         return named.path
-    if named and named.model:
-        return None if named.triton else _sibling_file(settings, named.model, named.version or version, True)
+    if named:
+        is_here = named.model and not named.triton
+        return _sibling_file(settings, named.model or "", named.version or version, True) if is_here else None
     folder = model_folder(settings.repository, name)
     newest = folder is None or versions_on_disk(folder)[-1:] == [version]
     files = (_sibling_file(settings, sibling, version, newest) for sibling in shadow_names(name))

@@ -24,6 +24,7 @@ from validator.core.paths import shown
 from validator.core.results import ReferenceInfo
 from validator.core.settings import Settings
 from validator.core.tensors import VARIABLE, Signature, Tensors, TensorSpec, is_float
+from validator.inputs.source import BF16_NUDGE, nudged
 from validator.repository.buckets.files import outage_of
 from validator.repository.config.traits import instance_count, is_onnx, queue_policy, signature_of, uses_tensorrt
 from validator.repository.files import matching_version, onnx_file, outage_for, reference_file, shadow_names
@@ -129,6 +130,19 @@ class ShadowReference:
         return runner
 
 
+class _Namesake(ShadowReference):
+    """The same model on another Triton, as a baseline that is recorded on demand."""
+
+    def __init__(self, server: TritonServer, model: ServedModel, guard_bytes: int) -> None:
+        super().__init__(server, model, guard_bytes=guard_bytes)
+        self.info = replace(self.info, is_earlier=True)
+
+    def infer_rounded(self, inputs: Tensors) -> Reply:
+        if moved := nudged(inputs, np.random.default_rng(0), BF16_NUDGE):
+            return self.infer(moved)
+        raise ReferenceUnusable("it has no input that can be nudged")
+
+
 def _are_alike(one: Tensors, other: Tensors) -> bool:
     for name, values in one.items():
         room = _ALIKE * float(np.abs(values[np.isfinite(values)]).max(initial=0)) if is_float(values.dtype) else 0
@@ -202,11 +216,16 @@ def _open(
         raise BucketOutage(outage)
     path = reference_file(settings, name, version)
     file = stack.enter_context(closing(CachedReference(path, settings, cache))) if path else None
-    if named and named.model:
+    if named and not named.path:
         host = _second_triton(stack, settings.for_other_triton(named.triton, named)) if named.triton else server
-        own = named_shadow(host, named.model, named.version, version)
+        is_default = name not in settings.models or settings.models[name].reference is None
+        if named.is_namesake and is_default and all(entry.name != name for entry in host.index()):
+            return _open(stack, server, _without_default(settings), name, version, cache)  # It is a new model.
+        own = named_shadow(host, named.model or name, named.version, version, named.is_namesake)
         if (host.address, *own.key) == (server.address, name, version):
             raise ReferenceUnusable("`reference` names the model itself; name its ONNX source or another version")
+        if named.is_namesake:
+            return _Namesake(host, own, request_byte_limit(settings.max_request_bytes))
         return _shadow(host, own, settings, path, file)
     # A sibling that Triton already holds costs no more GPU memory, unlike our own copy of its file.
     if not (named or onnx_file(settings, name, version)) and (shadow := sibling_shadow(server, name, version)):
@@ -216,6 +235,10 @@ def _open(
     with suppress(TritonError):  # Only a private copy may be served, under another name.
         return file and as_served(file, server.config(name, version))
     return file
+
+
+def _without_default(settings: Settings) -> Settings:
+    return settings.model_copy(update={"defaults": settings.defaults.model_copy(update={"reference": None})})
 
 
 def _shadow(
@@ -247,14 +270,16 @@ def sibling_shadow(server: TritonServer, name: str, version: str) -> ServedModel
     return None
 
 
-def named_shadow(server: TritonServer, name: str, wanted: str | None, engine_version: str) -> ServedModel:
+def named_shadow(
+    server: TritonServer, name: str, wanted: str | None, engine_version: str, is_namesake: bool = False
+) -> ServedModel:
     ready = server.versions(name)
     chosen = matching_version(ready, wanted or engine_version, newest=wanted is None)
     if chosen is None:
         which = f"version {wanted} of {name}" if wanted else name
         raise ReferenceUnusable(f"Triton at {server.address} does not serve {which}; load it, or correct `reference`")
     shadow = served_model(server, name, chosen)
-    if is_onnx(shadow.config) and uses_tensorrt(shadow.config):
+    if is_onnx(shadow.config) and uses_tensorrt(shadow.config) and not is_namesake:
         raise ReferenceUnusable(
             f"{name} uses the TensorRT accelerator and may share the fault; remove it from its config"
         )

@@ -51,7 +51,7 @@ class History:
 
     def choose_seed(self, engine: LoadedModel, given: int | None, room: int) -> int:
         """The last seed again, if that spares running the reference. Otherwise fresh inputs, which find more."""
-        may_repeat = given is not None or not _needs_fresh_inputs(engine.model.config)
+        may_repeat = given is not None or not needs_fresh_inputs(engine.model.config)
         if not (may_repeat and given in (None, self._seed) and self.load == engine.load and self.answers.is_usable()):
             self.answers, self._seed = AnswerCache(), given
         self.answers.room = room if may_repeat else 0
@@ -110,7 +110,7 @@ class History:
         return sizes
 
 
-def _needs_fresh_inputs(config: ModelConfig) -> bool:
+def needs_fresh_inputs(config: ModelConfig) -> bool:
     """Probes get past a response cache by the last bits of fractions, which integers and masks lack."""
     has_fractions = (is_float(spec.dtype) and not is_structural(spec.name) for spec in signature_of(config).inputs)
     return config.response_cache.enable and not all(has_fractions)

@@ -13,6 +13,7 @@ from pathlib import Path
 from validator.core.files import Stamp, stamp
 from validator.core.results import ModelResult
 from validator.core.settings import Settings
+from validator.repository.baselines import named_baseline, own_baseline
 from validator.repository.buckets.files import outage_of, was_uploaded_after
 from validator.repository.config import config_path
 from validator.repository.config.marks import is_marked, is_ours
@@ -56,7 +57,7 @@ class LoadedModel:
     """It has been shown not to come from those files."""
     seen_at: float = field(default_factory=time.time)
     source: Stamps | None = None
-    """Of its ONNX file when it was deployed, which no reload of ours changes. None while that cannot be seen."""
+    """Of its reference when it was deployed, which no reload of ours changes. None while that cannot be seen."""
     saw_load: bool = False
     """Otherwise we have only the disk's word that `stamps` are of its files."""
     has_late_files: bool = False
@@ -94,10 +95,13 @@ def stamps_of(settings: Settings, model: ServedModel) -> Stamps:
 
 
 def _source_of(settings: Settings, model: ServedModel) -> Stamps | None:
-    path = reference_file(settings, *model.key)
-    if outage_for(settings.repository, model.name) or (path and outage_of([path])):
+    """The files that are deployed with it. `--baseline` is not, and takes their place."""
+    if named_baseline(settings, *model.key):
+        return {}
+    paths = list(filter(None, (reference_file(settings, *model.key), own_baseline(settings, *model.key))))
+    if outage_for(settings.repository, model.name) or outage_of(paths):
         return None
-    return {path: stamp(path)} if path else {}
+    return {path: stamp(path) for path in paths}
 
 
 class LoadTracker:

@@ -15,10 +15,13 @@ from validator.core.errors import UsageError
 from validator.core.files import require_outside
 from validator.core.results import GapKind, ModelResult, Report, Verdict
 from validator.core.settings import Settings
+from validator.inputs.remembered import Recall
+from validator.repository.config.traits import uses_tensorrt
 from validator.repository.files import shadows_of
+from validator.serve.answers import AnswerMemory
 from validator.serve.controller import QuarantineController
 from validator.serve.errors import ErrorLog
-from validator.serve.history import History
+from validator.serve.history import History, needs_fresh_inputs
 from validator.serve.loads import LoadedModel, LoadTracker
 from validator.serve.schedule import Job
 from validator.serve.verdicts import VerdictTable
@@ -31,8 +34,8 @@ from validator.triton.server import TritonServer
 log = logging.getLogger(__name__)
 _SECONDS_FOR_UNLIKELY_CASES = 3.0
 """Of one check, so that other models do not wait long for theirs."""
-_NEWER_SOURCE = "Its ONNX source changed after the engine was loaded, and is not trusted until the next load"
-_DISAGREES = "It disagrees with a newer ONNX file. If that is its source, restart `serve`; if not, deploy its engine"
+_NEWER_SOURCE = "Its reference changed after the engine was loaded, and is not trusted until the next load"
+_DISAGREES = "It disagrees with a newer reference. If that is its own, restart `serve`; if not, deploy its engine"
 _UNKNOWN_ENGINE = "Its folder has been moved out, so it cannot be told from the engine that was quarantined"
 _UNPROVEN = "capped, but the cap is unproven: single rows may be the wrong ones. To settle it, give it a `reference`"
 
@@ -94,6 +97,7 @@ class ModelCheck:
         self.ensembles = {name for engine in self._engines for name in engine.ensembles}
         self._verdicts = verdicts
         self._shadows = shadows_of(settings, job.name)
+        self._memory: AnswerMemory | None = None
         self.cost = 0.0
         """An upper bound on the seconds that Triton computed for this job."""
 
@@ -120,9 +124,12 @@ class ModelCheck:
 
     def conclude(self, fresh: Sequence[ModelResult], versions: Mapping[str, str], publish: Callable[[], None]) -> bool:
         """With the lock. Returns whether the model can wait for a whole interval."""
-        if not self.is_current:
+        if not self.is_current or (self._memory and self._memory.was_forgotten):
             raise Reloaded
         acted = False
+        if self._memory:
+            with self._errors.shield("remember answers"):
+                self._memory.save(fresh[-1])
         for engine, result in zip(self._engines, fresh, strict=True):
             self._mention_cap(engine, result)
             self._histories[result.version].record(result, engine, self.job.routine)
@@ -156,12 +163,20 @@ class ModelCheck:
         blank = ModelResult(name, version, Verdict.INCONCLUSIVE, "", max_batch_size=limit, engine_sha256=engine.sha256)
         blank, started = replace(blank, is_pipeline=bool(engine.model.members)), time.time()
         with self._errors.shield(task := f"check {name} version {version}"):
-            return self._check_served(engine, blank)
+            if not self._is_remembered(engine):
+                return self._check_served(engine, blank)
+            self._memory = AnswerMemory(self._settings, engine)
+            return self._memory.told(self._check_served(engine, blank, self._memory.recall))
         return replace(
             blank, summary=self._errors.cause(task), errored=True, started_at=started, finished_at=time.time()
         )
 
-    def _check_served(self, engine: LoadedModel, blank: ModelResult) -> ModelResult:
+    def _is_remembered(self, engine: LoadedModel) -> bool:
+        """Its newest version is, unless a response cache would answer in its place."""
+        config = engine.model.config
+        return engine is self._engines[-1] and uses_tensorrt(config) and not needs_fresh_inputs(config)
+
+    def _check_served(self, engine: LoadedModel, blank: ModelResult, recall: Recall | None = None) -> ModelResult:
         """The engine that Triton serves is not always the one on disk, nor built from the source there."""
         history, records = self._histories[engine.model.version], self._quarantines.engines
         with self._lock:
@@ -175,7 +190,7 @@ class ModelCheck:
             parts = filter(None, (engine, *(self._loads.engine(member.key) for member in engine.model.engines)))
             clients = {part.key: self._verdicts.histories[part.key].clients_of(part) for part in parts}
             seed = history.choose_seed(engine, given, self._room_for(history))
-        check = partial(self._check, engine.model, extra_sizes, clients=clients, known_wrong=known_wrong)
+        check = partial(self._check, engine.model, extra_sizes, recall, clients=clients, known_wrong=known_wrong)
         result = check(seed, cache=history.answers)
         if result.reference and result.verdict is not Verdict.HEALTHY and engine.has_newer_source(self._settings):
             disagrees = result.verdict is Verdict.WRONG and not engine.has_successor(self._settings)
@@ -196,11 +211,13 @@ class ModelCheck:
         return replace(result, engine_sha256=engine.sha256, engine_path=None)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:
-        result = self._check(copy, (), self._settings.seed)
+        result = self._check(copy, (), None, self._settings.seed)
         self._histories[copy.version].count_check(result)
         return result
 
-    def _check(self, model: ServedModel, extra_sizes: tuple[int, ...], seed: int | None, **how: Any) -> ModelResult:
+    def _check(
+        self, model: ServedModel, extra_sizes: tuple[int, ...], recall: Recall | None, seed: int | None, **how: Any
+    ) -> ModelResult:
         """`how` goes to `check_model`."""
         settings = self._settings.model_copy(update={"seed": seed})
         history, counted, mention = self._histories[model.version], 0, progress_lines(log.info)
@@ -216,7 +233,7 @@ class ModelCheck:
             self._pause(0 if step.is_urgent else step.seconds * (1 / settings.probe_duty - 1))
 
         with self._lock:
-            options = replace(self._options(model), on_step=on_step, extra_sizes=extra_sizes)
+            options = replace(self._options(model), on_step=on_step, extra_sizes=extra_sizes, recall=recall)
         return check_model(self._server, settings, model, options, as_name=self._name, **how)
 
     def _options(self, model: ServedModel) -> CheckOptions:
@@ -265,8 +282,8 @@ class ModelCheck:
     def _announce(self, fresh: Sequence[ModelResult]) -> None:
         checked = [self._histories[result.version].checked or result for result in fresh]
         for result in self._verdicts.standing(self._name, checked):
-            if finding(result) != (history := self._histories[result.version]).announced:
-                history.announced = finding(result)
+            if (news := (finding(result), result.previous)) != (history := self._histories[result.version]).announced:
+                history.announced = news
                 name, version = result.name, result.version
                 log.log(_level(result), "%s version %s is %s: %s", name, version, result.verdict, result.one_line)
 
@@ -279,4 +296,4 @@ class ModelCheck:
 
 
 def _level(result: ModelResult) -> int:
-    return logging.INFO if result.verdict is Verdict.HEALTHY else logging.WARNING
+    return logging.INFO if result.verdict is Verdict.HEALTHY and not result.has_other_answers else logging.WARNING

@@ -9,6 +9,7 @@ from validator.core.paths import is_writable, shown, url_of
 from validator.core.settings import Settings
 from validator.quarantine.effects.container import require_container
 from validator.quarantine.reconcile import changing
+from validator.repository.baselines import recorded_models
 from validator.repository.files import open_repositories
 from validator.serve.http.listener import listening
 from validator.serve.http.routes import Routes
@@ -29,6 +30,8 @@ def serve(settings: Settings, stop: Stop) -> None:
     """Runs until `stop` raises."""
     open_repositories(settings)
     prepare_evidence_folder(settings)
+    if settings.baseline:
+        recorded_models(settings.baseline)
     hasty = settings.model_copy(update={"timeout": min(settings.timeout, _GATE_TIMEOUT_SECONDS)})
     connect = BucketTriton if any(map(url_of, settings.repository)) else TritonServer
     with connect(settings) as server, TritonServer(hasty) as gate_server:

@@ -78,8 +78,9 @@ def untried(result: ModelResult, sizes: Iterable[int]) -> list[int]:
 
 
 def had_reference(result: ModelResult) -> bool:
-    """The version that an engine replaces may share its fault."""
-    return result.reference is not None and result.reference.provider != "previous_version"
+    """The version that an engine replaces may share its fault, and so may a baseline from under a cap."""
+    reference = result.reference
+    return reference is not None and reference.provider != "previous_version" and reference.knows_side
 
 
 def retired(record: EngineRecord) -> EngineRecord:

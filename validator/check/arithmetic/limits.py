@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from validator.check.arithmetic.outputs import BF16_STEP, OutputKey, OutputScale, Statistic
 from validator.core.settings import ModelSettings
+from validator.core.settings.schema import Precision
 
 
 class Limit(NamedTuple):
@@ -59,6 +60,7 @@ _INT8_ON_RARE_TOKENS = 1.5
 _INT8_UNEVENNESS = 8
 """INT8 spares no sample, so an engine that is this much better on some is wrong on the others."""
 _LEAST_SIMULATED = 0.025
+_LEAST_CHANGE = Limit(_LEAST_SIMULATED, 0.04)
 BEYOND_ROUNDING = Limit(0.2, _FIXED["int8"].fault)
 """However sensitive a network is, `healthy` must still mean something."""
 _SPREAD_TIMES = 2
@@ -144,6 +146,29 @@ def reference_limit(
     if key.statistic is Statistic.WHOLE:
         fault = max(min(fault, stretch * BEYOND_ROUNDING.fault), times.fault * rounding.simulated)
     return Limit(suspect, max(suspect, fault))
+
+
+def baseline_limit(
+    key: OutputKey,
+    noise: float,
+    scale: OutputScale,
+    settings: ModelSettings,
+    are_tokens_rare: bool = False,
+) -> Limit:
+    """For a sample alone against an earlier answer. Undeclared INT8 is a change, so it gets no room.
+
+    `noise` is how far rounding to bf16 moves it, or 0 if that is not known.
+    """
+    is_given = settings.output(key.output).limits.reference or settings.limits.reference
+    if is_given or settings.precision == "int8" or key.statistic is Statistic.SHARE:
+        return reference_limit(key, Rounding(noise) if noise else None, scale, settings, are_tokens_rare)
+    is_bf16 = _step(scale, settings) == BF16_STEP
+    if not noise:
+        precision: Precision | None = "bf16" if is_bf16 else None
+        return reference_limit(key, None, scale, settings.model_copy(update={"precision": precision}))
+    floor = _for(key, *(_of_spread(each, scale, scale.step) for each in _LEAST_CHANGE))
+    times = _TIMES_SIMULATED_IN_BF16 if is_bf16 else _TIMES_SIMULATED_IF_MIXED
+    return Limit(max(times.suspect * noise, floor.suspect), max(times.fault * noise, floor.fault))
 
 
 def is_garbage(key: OutputKey, error: float, limit: Limit) -> bool:

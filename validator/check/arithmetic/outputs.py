@@ -1,7 +1,8 @@
 """The ways to compare an output: as values, as labels, up to its own length, or as items in any order."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from validator.check.arithmetic.distance import UNCOMPARABLE, RowError, mismatch_share, missing_share, row_error
-from validator.core.tensors import Array, Tensors
+from validator.core.tensors import Array, Noise, Tensors
 
 FP16_STEP, BF16_STEP = 2**-10, 2**-7
 
@@ -168,6 +169,19 @@ def scales_of(rules: Sequence[Rule]) -> dict[OutputKey, OutputScale]:
             for each in ((Statistic.WHOLE, Statistic.PART) if is_values else (Statistic.SHARE,))
         }
     return scales
+
+
+def noise_of(differences: Iterable[Difference]) -> Noise:
+    """The worst finite errors, of the outputs that are compared as values."""
+    worst: dict[OutputKey, float] = defaultdict(float)
+    for key, error in (each for difference in differences for each in difference.errors.items()):
+        worst[key] = max(worst[key], error if math.isfinite(error) else 0)
+    names = [key.output for key in worst if key.statistic is Statistic.WHOLE]
+    return {name: (worst[OutputKey(name, Statistic.WHOLE)], worst[OutputKey(name, Statistic.PART)]) for name in names}
+
+
+def noise_at(noise: Noise, key: OutputKey) -> float:
+    return noise.get(key.output, (0.0, 0.0))[key.statistic is Statistic.PART]
 
 
 def tensors_of(rule: Rule) -> tuple[str, ...]:

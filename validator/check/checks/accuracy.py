@@ -9,11 +9,12 @@ from validator.check.arithmetic.limits import (
     BEYOND_ROUNDING,
     Limits,
     Rounding,
+    baseline_limit,
     is_garbage,
     may_be_int8,
     reference_limit,
 )
-from validator.check.arithmetic.outputs import OutputKey, Statistic
+from validator.check.arithmetic.outputs import OutputKey, Statistic, noise_at
 from validator.check.checks import batch
 from validator.check.checks.base import Asking, CheckResult, Results, doubt, need_after, not_run, off_by
 from validator.check.checks.intermittent import intermittent
@@ -26,6 +27,9 @@ from validator.inputs.batches import POOL
 AGAINST_REFERENCE = "answers against a reference"
 _HOPELESS = 100
 """An error this many times one sample's simulated rounding is not explained by another's."""
+_UNMEASURED = 1e-9
+"""The noise until an error above the least limit calls for a measurement."""
+_ACCEPT = "If it was retrained, `record` a new baseline. If it is an INT8 engine, set `precision: int8`"
 
 
 def limits_of(table: Table, comparison: Comparison) -> Limits:
@@ -34,6 +38,11 @@ def limits_of(table: Table, comparison: Comparison) -> Limits:
     for key, scale in comparison.scales.items():
         simulated, seen = _errors(rounded, key), sorted(_errors(alone, key))
         finite = list(filter(math.isfinite, simulated))
+        if comparison.is_earlier:
+            noise = max([*finite, *(noise_at(each, key) for each in comparison.noise)], default=0)
+            noise = noise or _UNMEASURED * (comparison.can_simulate and not simulated)
+            limits[key] = baseline_limit(key, noise, scale, setup.settings, setup.are_tokens_rare)
+            continue
         rounding = Rounding(max(finite, default=0), seen[1] if seen[1:] and scale.averages else math.inf)
         is_known = comparison.can_simulate and (finite or not simulated)
         limits[key] = reference_limit(key, rounding if is_known else None, scale, setup.settings, setup.are_tokens_rare)
@@ -136,6 +145,8 @@ def _wrong(assessment: Assessment, table: Table, comparison: Comparison, limits:
         assessment.key, assessment.error, assessment.limit
     )
     summary = f"Wrong even alone: against the reference, {off_by(assessment)}"
+    if comparison.is_earlier:
+        summary, hint = f"Changed: against its earlier answers, {off_by(assessment)}", (_ACCEPT,)
     return CheckResult(
         Outcome.FAILED, summary, assessment, details=hint, sizes_wrong=frozenset({table.setup.base, *sizes})
     )

@@ -1,4 +1,4 @@
-"""`agreement`: on the user's samples, the engine predicts what the reference does."""
+"""`agreement`: on the user's samples, or else on a baseline's probes, the engine predicts what the reference does."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -34,7 +34,7 @@ def ask(table: Table, predictions: Predictions, earlier: Results) -> Asking[None
 def check(predictions: Predictions, others: Sequence[CheckResult]) -> CheckResult:
     """Once, over all cases. Beside a fault in batches, it shows the agreement in those."""
     minimum, total = predictions.minimum, len(predictions.expected)
-    if not predictions.terms:
+    if not predictions.terms or (minimum is not None and not predictions.are_real):
         return _unapplied(_why_none(predictions), minimum)
     shown = _alone(predictions, only_sure=any(each.safe_size or each.sizes_in_doubt for each in others))
     if (result := _held_to(minimum, shown, total)).has_failed:
@@ -108,7 +108,7 @@ def _is_below(share: float, minimum: float) -> bool:
 
 
 def _why_none(predictions: Predictions) -> str:
-    if not predictions.sources:
+    if not (predictions.sources and predictions.are_real):
         return "it needs real `samples`"
     if predictions.terms is None:
         return "it needs a `reference` that answers them, or samples with recorded outputs"

@@ -116,7 +116,7 @@ def _mind_the_side(name: str, results: Results, assessment: Assessment, comparis
         [row.difference.errors[key] for row in rows_of(answers) if key in row.difference.errors]
         for answers in (comparison.of_kind(Kind.ALONE), batches)
     )
-    if not (alone and batched and results[name].is_troubled):
+    if not (alone and batched and results[name].is_troubled and comparison.knows_side):
         return {}
     own = statistics.median(alone)
     if not is_worse_alone(own, statistics.median(batched)):

@@ -124,11 +124,16 @@ class ReferenceSettings(Credentials):
 
     @model_validator(mode="after")
     def _names_one_source(self) -> "ReferenceSettings":
-        if (self.path is None) == (self.model is None) or (self.path and (self.triton or self.version)):
-            raise ValueError("give the path of an ONNX file, or {model: NAME} with an optional `version` and `triton`")
+        if bool(self.path) == bool(self.model or self.triton) or (self.path and self.version):
+            raise ValueError("give the path of an ONNX file, or `model`, `triton` or both, with an optional `version`")
         if not self.triton and self.model_fields_set & Credentials.model_fields.keys():
             raise ValueError("`headers` and the `tls` keys go here only with `triton`, the address that they are for")
         return self
+
+    @property
+    def is_namesake(self) -> bool:
+        """The model of the same name on another Triton."""
+        return bool(self.triton and not self.model)
 
     @model_serializer(mode="wrap")
     def _without_credentials(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -292,6 +297,8 @@ class Settings(ConnectionSettings, ActingSettings, ServingSettings):
     seed: NonNegativeInt | None = None
     all_sizes: bool = False
     require_reference: bool = False
+    baseline: SettingsPath | None = None
+    """A folder that `record` wrote. For the models that it has, it takes the place of any other reference."""
     max_request_bytes: Annotated[ByteSize, Field(gt=0, lt=2**31)] = ByteSize(2**30)
     reference_provider: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
     reference_gpu_memory: Annotated[ByteSize, Field(gt=0)] = ByteSize(2**31)

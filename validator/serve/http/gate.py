@@ -37,6 +37,7 @@ class Question:
     names: tuple[str, ...] = ()
     """With none, it is about all models."""
     require_reference: bool = False
+    same_answers: bool = False
 
 
 @dataclass
@@ -146,9 +147,13 @@ def _decide(question: Question, reading: _Reading, settings: Settings) -> Decisi
         index = reading.index()
         awaited = snapshot.loading or all(_may_get_reference(result, index, settings) for result in unreferenced)
         return Decision(False, not awaited, _want_of_reference(unreferenced), results)
+    compared = [result for result in healthy if result.previous] if question.same_answers else []
+    if changed := [result for result in compared if result.has_other_answers]:
+        return Decision(False, True, f"{changed[0].name}: {changed[0].previous}", results)
     doubts = [
         *(f"{name} {why}" for name, why in outdated.items()),
         *(_describe(result) for result in results if result.verdict is Verdict.INCONCLUSIVE),
+        *(f"{each.name}: {each.previous}" for each in compared if each.previous and each.previous.answers != "same"),
         *(f"{name} is not among the models that are checked" for name in names if _unchecked(name, results)),
         *(["models are still being loaded"] if snapshot.loading and not names else []),
     ]
@@ -159,6 +164,8 @@ def _decide(question: Question, reading: _Reading, settings: Settings) -> Decisi
         reason += (
             f"; there was no reference for {_names(unreferenced)}, so an engine that is wrong at every size would pass"
         )
+    if question.same_answers and (first := {each.name for each in healthy} - {each.name for each in compared}):
+        reason += f"; no previous engine's answers are known for {', '.join(sorted(first))}"
     if unprobeable := list(filter(_cannot_be_probed, results)):
         reason += f"; served, but of a kind that cannot be checked: {_names(unprobeable)}"
     return Decision(True, True, reason, results)
@@ -179,7 +186,7 @@ def why_not_proven(snapshot: Snapshot) -> str | None:
 
 def _want_of_reference(results: Sequence[ModelResult]) -> str:
     causes = (_describe(result) for result in results if result.errored)
-    advice = "put the ONNX source beside the plan, serve it as NAME_shadow, or set `reference`"
+    advice = "put the ONNX source beside the plan, serve it as NAME_shadow, or set `reference` or `baseline`"
     return f"a reference is required, and there was none for {_names(results)}; {next(causes, advice)}"
 
 

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from validator.core.paths import is_writable
-from validator.core.results import ModelResult, Verdict
+from validator.core.results import UNCHANGED, ModelResult, Verdict
 from validator.core.settings import Settings
 from validator.core.text import percent
 from validator.repository.config.splitting import own_name
@@ -77,7 +77,8 @@ def _action(view: ModelView, status: QuarantineStatus | None) -> str:
 
 def _error(result: ModelResult) -> str:
     """Empty where no measure broke its limit, as when only the predictions differ."""
-    measures = (result.batch_divergence, result.batch_limit), (result.reference_divergence, result.reference_limit)
+    measures = [(result.batch_divergence, result.batch_limit), (result.reference_divergence, result.reference_limit)]
+    measures += [(check.error, check.limit) for check in result.checks if check.name == UNCHANGED]
     broken = [error for error, limit in measures if error is not None and not error <= (limit or 0)]
     if not all(map(math.isfinite, broken)):
         return "unbounded"
@@ -112,8 +113,20 @@ _PER_VERSION = (
         lambda view, _: view.result.reference_limit,
     ),
     _PerVersion(
+        "baseline_divergence_ratio",
+        "Worst relative error against the baseline, or else against the previous engine's answers.",
+        lambda view, _: view.result.baseline_divergence,
+    ),
+    _PerVersion(
+        "answers_changed_timestamp_seconds",
+        "When its answers were found to differ from the previous engine's, by more than rounding.",
+        lambda view, _: (
+            view.result.previous.compared_at if view.result.previous and view.result.has_other_answers else None
+        ),
+    ),
+    _PerVersion(
         "agreement_ratio",
-        "The share of predictions on real samples that are the reference's.",
+        "The share of predictions that are the reference's, on real samples or else a baseline's probes.",
         lambda view, _: view.result.agreement.ratio if view.result.agreement else None,
     ),
     _PerVersion(

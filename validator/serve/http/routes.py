@@ -28,6 +28,8 @@ from validator.triton.server import TritonServer
 
 _SECONDS = 3.0
 """For all the calls together, well inside a probe's timeout."""
+_SWITCHES = {"require_reference": "requ.*ref", "same_answers": "same.*ans"}
+"""Each with the pattern of its near misses."""
 _JSON_TYPE = "application/json"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -134,7 +136,7 @@ class Routes:
 
     def _readiness(self, request: Request) -> Response:
         try:
-            required = _requires_reference(parse_qsl(request.query, keep_blank_values=True))
+            required = _is_on("require_reference", parse_qsl(request.query, keep_blank_values=True))
         except ValueError as error:
             return text(HTTPStatus.BAD_REQUEST, str(error))
         snapshot, has_been_ready = self._worker.snapshot, self._worker.has_been_ready
@@ -172,18 +174,18 @@ class Routes:
     def _decide(self, request: Request) -> Decision:
         try:
             asked = _asked_in_query(request.query) + _asked_in_body(request.body)
-            required = _requires_reference(asked)
+            switches = {name: _is_on(name, asked) for name in _SWITCHES}
         except ValueError as error:
             return Decision(False, True, str(error))
         names = tuple(value for key, value in asked if key == "model" and value)
-        return self._decisions.ask(Question(names, required), request.arrived_at)
+        return self._decisions.ask(Question(names, **switches), request.arrived_at)
 
 
 def _asked_in_query(query: str) -> list[tuple[str, str]]:
     """A misspelt parameter must not pass a rollout on the strength of other models, or without a reference."""
     pairs = parse_qsl(query, keep_blank_values=True)
-    if unknown := [key for key, _ in pairs if key not in ("model", "require_reference")]:
-        raise ValueError(f"unknown parameter {unknown[0]!r}; the only ones are `model` and `require_reference`")
+    if unknown := [key for key, _ in pairs if key not in ("model", *_SWITCHES)]:
+        raise ValueError(f"unknown parameter {unknown[0]!r}; the only ones are `model`, `{'` and `'.join(_SWITCHES)}`")
     return pairs
 
 
@@ -196,9 +198,9 @@ def _asked_in_body(body: bytes) -> list[tuple[str, str]]:
         raise ValueError('the body must be empty, or JSON like {"metadata": {"model": "a,b"}}') from None
 
 
-def _requires_reference(asked: list[tuple[str, str]]) -> bool:
+def _is_on(switch: str, asked: list[tuple[str, str]]) -> bool:
     """Other keys may be anyone's, but a near miss must not pass for the default."""
-    said = {f"{key}={value.lower()}" for key, value in asked if re.match("requ.*ref", key.lower())}
-    if unknown := said - {"require_reference=true", "require_reference=false"}:
-        raise ValueError(f"expected require_reference=true or false, not {min(unknown)!r}")
-    return "require_reference=true" in said
+    said = {f"{key}={value.lower()}" for key, value in asked if re.match(_SWITCHES[switch], key.lower())}
+    if unknown := said - {f"{switch}=true", f"{switch}=false"}:
+        raise ValueError(f"expected {switch}=true or false, not {min(unknown)!r}")
+    return f"{switch}=true" in said

@@ -83,7 +83,7 @@ class HistoryFiles:
         try:
             require_outside("--state-dir", self._store.folder, self._settings.repository)
             if not path.exists():
-                _make_room(self._store.subfolder(_FOLDER))
+                make_room(self._store.subfolder(_FOLDER))
             elif _is_newer(path):
                 raise StorageError(f"{path} is from a newer triton-validator; upgrade this one")
             content = json.dumps(to_plain(history)).encode()
@@ -102,12 +102,17 @@ class HistoryFiles:
         return _decoded(self._path(model))
 
     def _path(self, model: str) -> Path:
-        return self._store.folder / _FOLDER / f"{_digest(model)}-{_digest(same_triton(self._settings.triton))}.json"
+        return self._store.folder / _FOLDER / f"{file_stem(model, self._settings.triton)}.json"
 
 
 def histories(state_dir: Path, model: str) -> Iterator[ModelHistory]:
     """One for each Triton."""
-    return filter(None, map(_decoded, sorted((state_dir / _FOLDER).glob(f"{_digest(model)}-*.json"))))
+    return filter(None, map(_decoded, sorted((state_dir / _FOLDER).glob(f"{file_stem(model)}.json"))))
+
+
+def file_stem(model: str, triton: str | None = None) -> str:
+    """With no Triton, a pattern for all."""
+    return f"{_digest(model)}-{_digest(same_triton(triton)) if triton else '*'}"
 
 
 def same_triton(address: str) -> str:
@@ -150,7 +155,7 @@ def _in_range(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _make_room(folder: Path) -> None:
+def make_room(folder: Path) -> None:
     with suppress(OSError):
         if len(paths := list(folder.iterdir())) >= _MOST_FILES:
             min(paths, key=lambda path: path.stat().st_mtime).unlink()
