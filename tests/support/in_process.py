@@ -44,6 +44,7 @@ def check_standin(
     also_sizes=(),
     can_contain=False,
     on_step=ignore,
+    options=None,
     **settings,
 ):
     """`reference` is True for the stand-in's own graph, False for none, another graph, or a `Reference`."""
@@ -55,7 +56,7 @@ def check_standin(
         runner or StandInRunner(standin),
         InProcessReference(reference) if isinstance(reference, bytes) else reference or None,
         Settings.model_validate({"seed": 1, "models": {"m": model or {}}, **settings}),
-        CheckOptions(on_step, also_sizes=frozenset(also_sizes), can_contain=can_contain),
+        CheckOptions(on_step, also_sizes=frozenset(also_sizes), can_contain=can_contain, **options or {}),
     )
 
 

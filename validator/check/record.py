@@ -1,7 +1,7 @@
 """`record`: check each served model, and save its baseline unless its answers cannot be trusted."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,14 +32,22 @@ def record_server(
     saved: list[Saved] = []
 
     def on_result(result: ModelResult) -> None:
-        recording = recordings.pop((result.name, result.version), None)
-        if recording and recording.cases and _can_trust(result) and result.name.strip(".") and "/" not in result.name:
-            baseline = Baseline(**vars(recording), origin=_origin(result, software))
-            _write(path := output / result.name / result.version / FILE_NAME, baseline)
-            saved.append(baseline.saved_at(path))
+        if kept := save_baseline(result, recordings.pop((result.name, result.version), None), output, software):
+            saved.append(kept)
 
     options = CheckOptions(on_recorded=recordings.__setitem__, on_result=on_result)
     return check_server(settings, on_step, options, HistoryFiles.for_check(settings)), saved
+
+
+def save_baseline(
+    result: ModelResult, recording: Recording | None, output: Path, software: Mapping[str, str]
+) -> Saved | None:
+    can_name_folder = "/" not in result.name and result.name not in (".", "..")
+    if not (recording and recording.cases and _can_trust(result) and can_name_folder):
+        return None
+    baseline = Baseline(**vars(recording), origin=_origin(result, software))
+    _write(path := output / result.name / result.version / FILE_NAME, baseline)
+    return baseline.saved_at(path)
 
 
 def _can_trust(result: ModelResult) -> bool:
@@ -59,7 +67,7 @@ def _has_reference(result: ModelResult) -> bool:
     return result.reference is not None and result.reference.provider != "recorded"
 
 
-def _origin(result: ModelResult, software: dict[str, str]) -> Origin:
+def _origin(result: ModelResult, software: Mapping[str, str]) -> Origin:
     reference = result.reference if _has_reference(result) else None
     return Origin(
         result.name,

@@ -12,7 +12,7 @@ import numpy as np
 
 from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Row, assess, is_fault
-from validator.check.arithmetic.limits import baseline_limit
+from validator.check.arithmetic.limits import baseline_limit, is_beyond_rounding
 from validator.check.arithmetic.outputs import Labels, Rule, Values, compare, noise_at, noise_of, scales_of, tensors_of
 from validator.check.arithmetic.recognise import has_nan
 from validator.check.case import rules_of
@@ -68,7 +68,9 @@ class Unchanged:
             if assessment and recall.is_own:
                 return _judged(assessment), None
             if assessment:
-                answers: Likeness = "changed" if assessment.grade else "same"
+                answers: Likeness = (
+                    "changed" if assessment.grade or is_beyond_rounding(assessment.key, assessment.error) else "same"
+                )
                 previous = Previous(recall.version, answers, assessment.error, time.time())
         if recall.keep:
             try:

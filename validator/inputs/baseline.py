@@ -85,8 +85,10 @@ class Baseline(Recording):
     origin: Origin
 
     def __post_init__(self) -> None:
-        if not (self.cases and all(case.rows and all(row.outputs for row in case.rows) for case in self.cases)):
+        if not (self.cases and all(case.rows for case in self.cases)):
             raise ValueError("it holds no answers")
+        if not all(row.inputs and row.outputs and row.outputs.keys() <= self.outputs.keys() for row in self.rows):
+            raise ValueError("its answers are not for its outputs")
 
     @property
     def rows(self) -> list[Row]:
@@ -165,5 +167,5 @@ def read_baseline(path: Path) -> Baseline:
         raise BaselineUnusable(f"The baseline {shown(path)} cannot be used: {error}; upgrade this one") from None
     except ValueError as error:
         raise BaselineUnusable(
-            f"{shown(path)} is cut short, damaged or no baseline ({error}); copy it again, or run `record`"
+            f"{shown(path)} is cut short, damaged or no baseline ({error}). Copy it again, or pull it if it is in Git LFS"
         ) from None

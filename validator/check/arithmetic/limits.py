@@ -171,6 +171,10 @@ def baseline_limit(
     return Limit(max(times.suspect * noise, floor.suspect), max(times.fault * noise, floor.fault))
 
 
+def is_beyond_rounding(key: OutputKey, error: float) -> bool:
+    return key.statistic is Statistic.WHOLE and error > BEYOND_ROUNDING.suspect
+
+
 def is_garbage(key: OutputKey, error: float, limit: Limit) -> bool:
     """Only a whole row counts: a tie moves a part or a share by any amount."""
     return key.statistic is Statistic.WHOLE and error >= max(limit.fault, _GARBAGE)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Row, assess, is_fault
 from validator.check.arithmetic.limits import (
-    BEYOND_ROUNDING,
     Limits,
     Rounding,
     baseline_limit,
+    is_beyond_rounding,
     is_garbage,
     may_be_int8,
     reference_limit,
@@ -87,7 +87,7 @@ def check(table: Table, comparison: Comparison, earlier: Results) -> Asking[Chec
     if assessment and assessment.grade:
         result = doubt("against the reference", assessment, "set `precision` or `limits`", setup)
         return replace(result, gaps=gaps, intermittent=(yield from intermittent(table, [*alone, *repeats], limits)))
-    if assessment and assessment.key.statistic is Statistic.WHOLE and _says_nothing(assessment, table):
+    if assessment and _says_nothing(assessment, table):
         advice = "use other `samples`" if setup.settings.samples else "give real `samples`"
         why = f"Rounding alone moves its answers to these inputs by {percent(assessment.error)}; {advice}"
         return replace(not_run(why), blocks_case=True)
@@ -134,7 +134,7 @@ def _says_nothing(assessment: Assessment, table: Table) -> bool:
     """However sensitive a network is, a pass must still mean something."""
     settings = table.setup.settings
     is_declared = settings.precision == "int8" or settings.limits.reference
-    return assessment.error > BEYOND_ROUNDING.suspect and not (
+    return is_beyond_rounding(assessment.key, assessment.error) and not (
         is_declared or settings.output(assessment.key.output).limits.reference
     )
 
