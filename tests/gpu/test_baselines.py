@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import real_engines
-from tests.support.product import NO_AUTO_COMPLETE, run_cli
+from tests.support.product import NO_AUTO_COMPLETE, run_cli, wait_until
 from tests.support.trained_engines import LIMIT, PRECISIONS, deploy, plan_of
 from validator.check.options import CheckOptions
 from validator.check.server import check_model
@@ -96,6 +96,7 @@ def test_a_sound_rebuild_gives_the_remembered_answers(name, precision, rebuilds)
 
 def test_an_unstable_engine_is_refused(faulty_compiler, tensorrt, tmp_path):
     with serving(built(tmp_path, "resnet50", "fp32", tensorrt)) as triton:
+        wait_until(lambda: run_cli("check", "--triton", triton.address).returncode == 1)  # Cold, it may be steady.
         assert recorded(triton, tmp_path / "baseline") == 1
     assert not list(tmp_path.glob("baseline/**/*.npz"))
 

@@ -9,7 +9,16 @@ import numpy as np
 from validator.check.arithmetic.agreement import choose_terms
 from validator.check.arithmetic.grades import assess, level
 from validator.check.arithmetic.limits import Limits
-from validator.check.arithmetic.outputs import Items, Rule, Statistic, Values, compare, scales_of, tensors_of
+from validator.check.arithmetic.outputs import (
+    Items,
+    Rule,
+    Statistic,
+    Values,
+    against_usual,
+    compare,
+    scales_of,
+    tensors_of,
+)
 from validator.check.arithmetic.recognise import choose_rules
 from validator.check.checks import accuracy, batch_precision
 from validator.check.checks.base import CheckResult, Results
@@ -60,7 +69,8 @@ def rules_of(pool: Pool) -> Rules:
         replace(rule, may_be_infinite=True) if isinstance(rule, Values) and rule.name in infinite else rule
         for rule in blind
     )
-    return Rules(blind, choose_rules(alone, references, settings, lengths) if any(references) else blind)
+    informed = choose_rules(alone, references, settings, lengths) if any(references) else blind
+    return Rules(blind, against_usual(informed, pool.reference.signals) if pool.is_from_baseline else informed)
 
 
 def _settings_for(pool: Pool) -> ModelSettings:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from validator.check.arithmetic.outputs import usual_signals
 from validator.check.case import check_case
 from validator.check.checks import agreement
 from validator.check.checks.base import TOO_BUSY, not_run
@@ -27,7 +28,7 @@ from validator.core.settings import ModelSettings, Settings
 from validator.core.tensors import Signature
 from validator.inputs.constraints import is_crash
 from validator.inputs.layout import Layout, NotABatchAxis, layout_of
-from validator.inputs.remembered import Recall
+from validator.inputs.remembered import Recall, Thinned
 from validator.inputs.warmup import Warmup, with_warmup_values
 from validator.runners.base import Reference, Runner
 
@@ -87,7 +88,7 @@ class _Check:
         self._starter = PoolStarter(prober, layout, self._reference, settings, seed)
         self._found = Findings(layout)
         self._recorder = CaseRecorder() if self._options.on_recorded else None
-        self._unchanged: Unchanged | None = None
+        self._probes: tuple[Thinned, ...] = ()
         self._refusals: list[InferenceError | SampleError] = []
         self._lacking_reference: list[Gap] = []
         self._reference_refusal = ""
@@ -132,7 +133,8 @@ class _Check:
         if any(each.is_troubled or each.errored for each in found.results) or not found.cases:
             found.unchanged = TROUBLED
         else:
-            unchanged = self._unchanged or Unchanged(self._prober, found.cases[0].setup.layout, self._settings, ())
+            signals = usual_signals(rule for case in found.cases for rule in case.rules.alone)
+            unchanged = Unchanged(self._prober, found.cases[0].setup.layout, self._settings, self._probes, signals)
             found.unchanged, found.previous = unchanged.check(recall)
 
     def _may_try(self, what: str) -> bool:
@@ -163,8 +165,8 @@ class _Check:
             return
         if self._recorder:
             self._recorder.add(case, opened, report)
-        if self._options.recall and not (self._unchanged or case.choice.samples or case.is_mixed):
-            self._unchanged = Unchanged(self._prober, opened.pool.layout, self._settings, probes_from(opened.pool))
+        if self._options.recall and not (self._probes or case.choice.samples or case.is_mixed):
+            self._probes = probes_from(opened.pool)
         if reference.baseline and report.worst_against_reference is None and not reference.adapter:
             found.gaps.append(Gap(f"{label or 'generated inputs'} against the baseline", self._why_unrecorded))
         if reference.refusal:

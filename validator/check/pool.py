@@ -76,6 +76,10 @@ class Pool:
     def largest_request(self) -> int:
         return self.layout.smallest if self.layout.joins_rows else self.largest
 
+    @property
+    def is_from_baseline(self) -> bool:
+        return any(entry.is_from_baseline for entry in self.entries)
+
     def grow_to(self, count: int) -> None:
         """To fewer, if the samples run out or cannot be made to run alone."""
         lost, draws = 0, _MOST_DRAWS_EACH * (count - len(self.entries))

@@ -1,15 +1,18 @@
 """Where a check's right answers come from: a reference that runs, and else a baseline or the samples' own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from validator.check.arithmetic.outputs import usual_signals
+from validator.check.arithmetic.recognise import choose_rules
 from validator.core.errors import BaselineUnusable, ReferenceUnusable
 from validator.core.paths import shown
 from validator.core.results import ReferenceInfo
 from validator.core.settings import ModelSettings
 from validator.core.tensors import Sample, Tensors
 from validator.inputs.baseline import Baseline, RecordedCase, read_baseline
+from validator.inputs.batches import POOL
 from validator.inputs.layout import Layout, NotABatchAxis
 from validator.runners.adapter import ReferenceAdapter, ReferenceRefused
 from validator.runners.base import Reference
@@ -22,7 +25,8 @@ class CaseReference:
         self.baseline_info: ReferenceInfo | None = None
         self.baseline_problem = ""
         self.recorded: list[tuple[RecordedCase, list[Sample]]] = []
-        """The baseline's cases that can be sent."""
+        self.signals: Mapping[str, float] = {}
+        """Of each output, in the baseline's median case."""
         self.adapter: ReferenceAdapter | None = None
         self.problem: ReferenceUnusable | None = None
         self.refusal = ""
@@ -49,6 +53,8 @@ class CaseReference:
         else:
             self.baseline, self.baseline_info = baseline, baseline.info(path)
             self.recorded = list(baseline.fitted(layout, settings).samples())
+            answers = ([row.outputs for row in case.rows[:POOL]] for case in baseline.cases)
+            self.signals = usual_signals(rule for each in answers for rule in choose_rules(each, each, settings))
 
     def answer(self, sample: Sample) -> Tensors:
         """Or else the one on record, which may be empty."""

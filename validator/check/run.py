@@ -47,7 +47,7 @@ class Run:
     def __init__(self, pool: Pool, measure: Measure, setup: Setup, predictions: Predictions) -> None:
         self.pool, self._measure, self._prober, self._layout = pool, measure, pool.prober, pool.layout
         self.table = Table(setup, max(MOST_ROUNDS * setup.pool, setup.real_samples))
-        is_recorded = any(entry.is_from_baseline for entry in pool.entries)
+        is_recorded = pool.is_from_baseline
         info, adapter = pool.reference.baseline_info if is_recorded else pool.reference.info, pool.reference.adapter
         self.comparison = Comparison(
             scales_of(measure.reference_rules),

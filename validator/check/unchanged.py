@@ -5,7 +5,7 @@ It runs last, and only on an engine that no other check has anything against.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,18 @@ import numpy as np
 from validator.check.arithmetic.distance import rough_distance
 from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Row, assess, is_fault
 from validator.check.arithmetic.limits import baseline_limit, is_beyond_rounding
-from validator.check.arithmetic.outputs import Labels, Rule, Values, compare, noise_at, noise_of, scales_of, tensors_of
+from validator.check.arithmetic.outputs import (
+    Items,
+    Labels,
+    Rule,
+    Values,
+    against_usual,
+    compare,
+    noise_at,
+    noise_of,
+    scales_of,
+    tensors_of,
+)
 from validator.check.arithmetic.recognise import has_nan
 from validator.check.case import rules_of
 from validator.check.checks.base import CheckResult, not_run, off_by
@@ -55,6 +66,8 @@ class Unchanged:
     settings: ModelSettings
     probes: tuple[Thinned, ...]
     """To remember its answers to, if it comes to that."""
+    signals: Mapping[str, float]
+    """Of each output, in the check's median case."""
 
     def check(self, recall: Recall) -> tuple[CheckResult, Previous | None]:
         result, previous = not_run("its answers have not been remembered yet"), None
@@ -89,7 +102,7 @@ class Unchanged:
         entries, stored = pool.entries, known.outputs[0]
         if not all(name in entries[0].outputs for name in stored.tensors):
             raise _OtherTensors
-        rules, rows = _for_thinned(rules_of(pool).alone, stored), []
+        rules, rows = list(self._rules(pool, stored)), []
         for at in numbers:
             expected, outputs = known.outputs[at], entries[at].outputs
             rows.append(Row(at, at, 1, 0, compare(rules, expected.like(outputs), expected.tensors)))
@@ -111,14 +124,26 @@ class Unchanged:
             raise InferenceError("they hold NaN")
         judged = {name: _can_thin(rule) for rule in rules for name in tensors_of(rule)}
         outputs = [thinned({name: entry.outputs[name] for name in judged}, judged.__getitem__) for entry in entries]
-        if not all(each.tensors for each in outputs):
+        kept = list(self._rules(pool, outputs[0]))
+        if not all(compare(kept, each.tensors, each.tensors).errors for each in outputs):
             raise InferenceError("they are too large")
         moves = (
-            compare(_for_thinned(rules, own), own.like(moved), own.tensors)
+            compare(kept, own.like(moved), own.tensors)
             for entry, own in zip(entries, outputs, strict=True)
             if (moved := nudged_answer(pool, entry, may_merge=False))
         )
         return Answers(tuple(self.probes[at] for at in steady), tuple(outputs), noise_of(moves))
+
+    def _rules(self, pool: Pool, stored: Thinned) -> Iterator[Rule]:
+        """For what was kept of the answers."""
+        for rule in against_usual(rules_of(pool).alone, self.signals):
+            if not stored.shapes.keys().isdisjoint(tensors_of(rule)):
+                if _can_thin(rule):
+                    yield replace(rule, scores=None) if isinstance(rule, Values) else rule
+            elif not isinstance(rule, Items):
+                yield rule
+            elif not stored.tensors.keys().isdisjoint(rule.members):
+                yield rule.only(stored.tensors, pool.entries[0].outputs)
 
     def _steady(self, pool: Pool, probes: Sequence[Thinned]) -> list[int]:
         pairs = list(zip(pool.entries, self._ask(probes).entries, strict=True))
@@ -162,10 +187,3 @@ def _judged(assessment: Assessment) -> CheckResult:
 def _can_thin(rule: Rule) -> bool:
     """Not where an entry's place may change, or a count says which are valid."""
     return (isinstance(rule, Values) or (isinstance(rule, Labels) and rule.choices is None)) and not rule.count
-
-
-def _for_thinned(rules: Sequence[Rule], stored: Thinned) -> list[Rule]:
-    kept = (rule for rule in rules if _can_thin(rule) or stored.shapes.keys().isdisjoint(tensors_of(rule)))
-    return [
-        replace(rule, scores=None) if isinstance(rule, Values) and rule.name in stored.shapes else rule for rule in kept
-    ]

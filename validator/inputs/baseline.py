@@ -167,5 +167,5 @@ def read_baseline(path: Path) -> Baseline:
         raise BaselineUnusable(f"The baseline {shown(path)} cannot be used: {error}; upgrade this one") from None
     except ValueError as error:
         raise BaselineUnusable(
-            f"{shown(path)} is cut short, damaged or no baseline ({error}). Copy it again, or pull it if it is in Git LFS"
+            f"{shown(path)} is cut short, damaged or no baseline ({error}). Copy it again, or pull it from Git LFS"
         ) from None

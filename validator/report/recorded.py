@@ -29,10 +29,11 @@ def print_recorded(report: Report, saved: Sequence[Saved], output: Path, console
     if kept:
         print_table(_HEADINGS, [_row(*each) for each in kept], console)
     for result, each in kept:
-        notes = [f"Left out: {'; '.join(each.left_out)}."] * bool(each.left_out)
-        notes += [f"{each.path} holds your samples, so only its owner can read it."] * bool(each.samples)
-        if notes or result.verdict.faulty or result.verdict is Verdict.SUSPECT:
-            print_lines(f"{title(result)}: ", result.verdict, [result.summary, *result.details, *notes], console)
+        lines = [result.summary, *result.details] * (result.verdict.faulty or result.verdict is Verdict.SUSPECT)
+        lines += [f"Left out: {'; '.join(each.left_out)}."] * bool(each.left_out)
+        lines += [f"{each.path} holds your samples, so only its owner can read it."] * bool(each.samples)
+        if lines:
+            print_lines(f"{title(result)}: ", result.verdict, lines, console)
     for result in results.values():
         print_lines(f"{title(result)} is not recorded: ", result.verdict, result.lines, console)
     last = [left_out(report), f"error: {why}" if (why := why_unchecked(report)) else ""]

@@ -66,7 +66,8 @@ def test_a_rebuild_is_held_to_the_recorded_answers(record, from_onnx, standin, v
 
 
 def test_it_says_by_how_much_and_how_many_predictions_differ(record):
-    assert against(path := record(), off_by(0.3)).baseline_divergence == pytest.approx(0.3, rel=0.01)
+    path = record()
+    assert against(path, off_by(0.3)).baseline_divergence == pytest.approx(0.3, rel=0.01)
     same, other = (against(path, StandIn(toy_onnx(seed=seed))).agreement for seed in (0, 1))
     assert (same.agreed, same.of, other.of) == (8, 8, 8)
     assert other.agreed < 3
@@ -108,6 +109,16 @@ def test_the_tolerance_follows_the_measured_noise(record):
     sensitive = compile_graph("g (float[n, 64] x) => (float[n, 64] y) { z = Mul(x, k) y = Sin(z) }", k=graphs.scalar(9))
     assert against(record(StandIn(sensitive)), StandIn(sensitive, noise=0.06)).verdict is Verdict.HEALTHY
     assert against(record(SOUND), StandIn(TOY, noise=0.06)).verdict is Verdict.WRONG
+
+
+def test_a_score_that_is_near_zero_in_one_case_is_judged_by_its_size_in_the_others(record):
+    def sum_plus(bias):
+        sums = "f = Cast<to=1>(x) s = ReduceSum(f, last) z = Mul(s, k) y = Add(z, b)"
+        text = f"g (int64[n, length] x) => (float[n, 1] y) {{ {sums} }}"
+        return StandIn(compile_graph(text, last=graphs.integers(1), k=graphs.scalar(1e-3), b=graphs.scalar(bias - 0.5)))
+
+    path = record(sum_plus(0))  # Near 0 at length 16, and 4 at length 128.
+    assert [against(path, sum_plus(bias)).against_baseline for bias in (0.05, 5)] == ["same", "changed"]
 
 
 def test_the_error_of_an_engine_that_passed_counts_as_noise(record):

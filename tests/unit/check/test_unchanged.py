@@ -20,7 +20,17 @@ PICTURES = compile_graph("g (float[n, 3, 512, 512] x) => (float[n, 3, 512, 512] 
 A_LITTLE_RANDOM = compile_graph(
     "g (float[n, 64] x) => (float[n, 64] y) { r = RandomNormalLike<scale=0.01>(x) y = Add(x, r) }"
 )
+QUERIES = compile_graph(
+    """g (float[n, 64] x) => (float[n, 300, 80] logits, float[n, 300, 4] boxes) {
+        flat = MatMul(x, w) logits = Reshape(flat, wide) corners = MatMul(x, v) boxes = Reshape(corners, narrow) }""",
+    w=graphs.weights(64, 24000),
+    v=graphs.weights(64, 1200),
+    wide=graphs.integers(-1, 300, 80),
+    narrow=graphs.integers(-1, 300, 4),
+)
+"""A list that cannot be thinned, of which only the boxes fit."""
 KINDS = {
+    "queries": QUERIES,
     **{name: getattr(graphs, name) for name in ("SEQUENCE", "LOGARITHM", "MASKED", "TEXT", "WIDE", "ONE_NUMBER")},
     **{make.__name__: make() for make in (graphs.class_map, graphs.top_k, graphs.detector)},
     "pictures": PICTURES,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from validator.check.arithmetic.outputs import BF16_STEP, OutputKey, OutputScale, Statistic
 from validator.core.settings import ModelSettings
-from validator.core.settings.schema import Precision
 
 
 class Limit(NamedTuple):
@@ -61,6 +60,10 @@ _INT8_UNEVENNESS = 8
 """INT8 spares no sample, so an engine that is this much better on some is wrong on the others."""
 _LEAST_SIMULATED = 0.025
 _LEAST_CHANGE = Limit(_LEAST_SIMULATED, 0.04)
+_TIMES_NOISE = Limit(3, 5)
+"""Of a baseline. Rebuilds reach 0.6 times in fp16, and 3 times in bf16, which the answers' type need not show."""
+_PART_IN_BF16 = 2.0
+"""Where no noise could be measured. Rounding to bf16 moves the odd token of T5 by 1.3."""
 BEYOND_ROUNDING = Limit(0.2, _FIXED["int8"].fault)
 """However sensitive a network is, `healthy` must still mean something."""
 _SPREAD_TIMES = 2
@@ -164,10 +167,11 @@ def baseline_limit(
         return reference_limit(key, Rounding(noise) if noise else None, scale, settings, are_tokens_rare)
     is_bf16 = _step(scale, settings) == BF16_STEP
     if not noise:
-        precision: Precision | None = "bf16" if is_bf16 else None
-        return reference_limit(key, None, scale, settings.model_copy(update={"precision": precision}))
+        suspect, fault = _FIXED["bf16" if is_bf16 else None]
+        limit = _for(key, _of_spread(suspect, scale, BF16_STEP), fault)
+        return Limit(limit.suspect, _PART_IN_BF16) if is_bf16 and key.statistic is Statistic.PART else limit
     floor = _for(key, *(_of_spread(each, scale, scale.step) for each in _LEAST_CHANGE))
-    times = _TIMES_SIMULATED_IN_BF16 if is_bf16 else _TIMES_SIMULATED_IF_MIXED
+    times = _TIMES_SIMULATED_IN_BF16 if is_bf16 else _TIMES_NOISE
     return Limit(max(times.suspect * noise, floor.suspect), max(times.fault * noise, floor.fault))
 
 

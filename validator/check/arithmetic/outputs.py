@@ -1,6 +1,7 @@
 """The ways to compare an output: as values, as labels, up to its own length, or as items in any order."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -133,6 +134,12 @@ class Items:
         empty = all(side is not None and not len(side) for side in (found, wanted))
         return _share(self.members[0], self._unmatched_share(found, wanted), empty)
 
+    def only(self, stored: Tensors, whole: Tensors) -> "Items":
+        """With the members that `stored` has. `whole` has them all."""
+        widths = [math.prod(as_list(whole[name], self.count is not None).shape[1:]) for name in self.members]
+        columns = np.repeat([name in stored for name in self.members], widths)
+        return Items(tuple(name for name in self.members if name in stored), self.count, self.weights[columns])
+
     def _unmatched_share(self, found: Array | None, wanted: Array | None) -> float:
         if found is None or wanted is None or not found.shape[1] == wanted.shape[1] == len(self.weights):
             return math.inf
@@ -169,6 +176,24 @@ def scales_of(rules: Sequence[Rule]) -> dict[OutputKey, OutputScale]:
             for each in ((Statistic.WHOLE, Statistic.PART) if is_values else (Statistic.SHARE,))
         }
     return scales
+
+
+def against_usual(rules: Sequence[Rule], signals: Mapping[str, float]) -> list[Rule]:
+    """A score that is near zero in one case keeps the rounding that it has in the others."""
+    return [
+        replace(rule, least_signal=max(rule.least_signal, signals.get(rule.name, 0)))
+        if isinstance(rule, Values) and not rule.scale.averages
+        else rule
+        for rule in rules
+    ]
+
+
+def usual_signals(rules: Iterable[Rule]) -> dict[str, float]:
+    """Of each output, over the rules of several cases."""
+    signals = defaultdict(list)
+    for rule in (rule for rule in rules if isinstance(rule, Values)):
+        signals[rule.name].append(rule.least_signal)
+    return {name: statistics.median(each) for name, each in signals.items()}
 
 
 def noise_of(differences: Iterable[Difference]) -> Noise:
