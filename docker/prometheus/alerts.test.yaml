@@ -473,6 +473,28 @@ tests:
       - {alertname: TritonValidatorNoReference, eval_time: 35m, exp_alerts: []}
       - {alertname: TritonValidatorNoReference, eval_time: 70m, exp_alerts: []}
 
+  - name: a new engine with other answers is news for a day
+    interval: 5m
+    input_series:
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="2"}', values: 8x300}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m", version="2"}', values: 8x300}
+      - {series: 'triton_validator_answers_changed_timestamp_seconds{instance="a", model="m", version="2"}', values: _ _ 600x298}
+    alert_rule_test:
+      - {alertname: TritonValidatorAnswersChanged, eval_time: 5m, exp_alerts: []}
+      - alertname: TritonValidatorAnswersChanged
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: a, model: m, version: "2", served_batch_size: "8"}
+            exp_annotations:
+              summary: A new engine answers differently from the one before it.
+              description: >-
+                m version 2 on a gives other answers than the previous engine. Unless it was retrained, one of the two
+                is wrong. Served batch size 8, safe batch size 8.
+              command: triton-validator incident -- 'm'
+              runbook: docs/runbook.md#tritonvalidatoranswerschanged
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatoranswerschanged
+      - {alertname: TritonValidatorAnswersChanged, eval_time: 24h15m, exp_alerts: []}
+
   - name: staleness is judged by each model's own interval
     interval: 1m
     input_series:

@@ -246,6 +246,30 @@ groups:
           runbook: docs/runbook.md#tritonvalidatornoreference
           runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
 
+      # For a day, since a retrained model differs for good.
+      - alert: TritonValidatorAnswersChanged
+        expr: |
+          label_replace(label_replace(
+            (
+              triton_validator_safe_batch_size
+              and time() - triton_validator_answers_changed_timestamp_seconds < 86400
+              unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+            )
+            * ignoring (served_batch_size) group_left (served_batch_size)
+              count_values without () ("served_batch_size", triton_validator_served_batch_size),
+          "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
+        labels:
+          severity: info
+        annotations:
+          summary: A new engine answers differently from the one before it.
+          description: >-
+            {{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} gives other answers than the
+            previous engine. Unless it was retrained, one of the two is wrong.
+            Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $value "unknown" }}.
+          command: *incident
+          runbook: docs/runbook.md#tritonvalidatoranswerschanged
+          runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatoranswerschanged
+
       # Left out are the models that may rightly go unchecked: skipped, failed to load, unloaded or served from ONNX.
       - alert: TritonValidatorChecksStale
         expr: |

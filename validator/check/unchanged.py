@@ -24,6 +24,7 @@ from validator.check.arithmetic.outputs import (
     noise_of,
     scales_of,
     tensors_of,
+    usual_signals,
 )
 from validator.check.arithmetic.recognise import has_nan
 from validator.check.case import rules_of
@@ -102,7 +103,7 @@ class Unchanged:
         entries, stored = pool.entries, known.outputs[0]
         if not all(name in entries[0].outputs for name in stored.tensors):
             raise _OtherTensors
-        rules, rows = list(self._rules(pool, stored)), []
+        rules, rows = list(_rules(pool, stored, known.signals)), []
         for at in numbers:
             expected, outputs = known.outputs[at], entries[at].outputs
             rows.append(Row(at, at, 1, 0, compare(rules, expected.like(outputs), expected.tensors)))
@@ -118,13 +119,13 @@ class Unchanged:
         if not self.probes:
             raise InferenceError("no generated input of it is small enough")
         pool = self._ask(self.probes)
-        steady, rules = self._steady(pool, self.probes), rules_of(pool).alone
+        steady, rules = self._steady(pool, self.probes), against_usual(rules_of(pool).alone, self.signals)
         entries = [pool.entries[at] for at in steady]
         if any(has_nan(entry.outputs, self.settings) for entry in entries):
             raise InferenceError("they hold NaN")
         judged = {name: _can_thin(rule) for rule in rules for name in tensors_of(rule)}
         outputs = [thinned({name: entry.outputs[name] for name in judged}, judged.__getitem__) for entry in entries]
-        kept = list(self._rules(pool, outputs[0]))
+        kept = list(_rules(pool, outputs[0], signals := usual_signals(rules)))
         if not all(compare(kept, each.tensors, each.tensors).errors for each in outputs):
             raise InferenceError("they are too large")
         moves = (
@@ -132,18 +133,7 @@ class Unchanged:
             for entry, own in zip(entries, outputs, strict=True)
             if (moved := nudged_answer(pool, entry, may_merge=False))
         )
-        return Answers(tuple(self.probes[at] for at in steady), tuple(outputs), noise_of(moves))
-
-    def _rules(self, pool: Pool, stored: Thinned) -> Iterator[Rule]:
-        """For what was kept of the answers."""
-        for rule in against_usual(rules_of(pool).alone, self.signals):
-            if not stored.shapes.keys().isdisjoint(tensors_of(rule)):
-                if _can_thin(rule):
-                    yield replace(rule, scores=None) if isinstance(rule, Values) else rule
-            elif not isinstance(rule, Items):
-                yield rule
-            elif not stored.tensors.keys().isdisjoint(rule.members):
-                yield rule.only(stored.tensors, pool.entries[0].outputs)
+        return Answers(tuple(self.probes[at] for at in steady), tuple(outputs), noise_of(moves), signals)
 
     def _steady(self, pool: Pool, probes: Sequence[Thinned]) -> list[int]:
         pairs = list(zip(pool.entries, self._ask(probes).entries, strict=True))
@@ -187,3 +177,18 @@ def _judged(assessment: Assessment) -> CheckResult:
 def _can_thin(rule: Rule) -> bool:
     """Not where an entry's place may change, or a count says which are valid."""
     return (isinstance(rule, Values) or (isinstance(rule, Labels) and rule.choices is None)) and not rule.count
+
+
+def _rules(pool: Pool, stored: Thinned, signals: Mapping[str, float]) -> Iterator[Rule]:
+    """For what was kept of the answers."""
+    for rule in rules_of(pool).alone:
+        is_thinned = not stored.shapes.keys().isdisjoint(tensors_of(rule))
+        if is_thinned and not _can_thin(rule):
+            continue
+        if isinstance(rule, Values):
+            least_signal = signals.get(rule.name, rule.least_signal)
+            yield replace(rule, least_signal=least_signal, scores=None if is_thinned else rule.scores)
+        elif not isinstance(rule, Items):
+            yield rule
+        elif not stored.tensors.keys().isdisjoint(rule.members):
+            yield rule.only(stored.tensors, pool.entries[0].outputs)

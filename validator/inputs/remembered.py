@@ -41,6 +41,8 @@ class Answers:
     inputs: tuple[Thinned, ...]
     outputs: tuple[Thinned, ...]
     noise: Noise
+    signals: Mapping[str, float]
+    """Of each output before it was thinned. Errors are relative to at least this."""
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,29 @@ spec:
           --model=''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
         runbook: docs/runbook.md#tritonvalidatornoreference
         runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatornoreference
+    - alert: TritonValidatorAnswersChanged
+      expr: |
+        label_replace(label_replace(
+          (
+            triton_validator_safe_batch_size
+            and time() - triton_validator_answers_changed_timestamp_seconds < 86400
+            unless ignoring (model, version, exported_model, exported_version) triton_validator_triton_up == 0
+          )
+          * ignoring (served_batch_size) group_left (served_batch_size)
+            count_values without () ("served_batch_size", triton_validator_served_batch_size),
+        "model", "$1", "exported_model", "(.+)"), "version", "$1", "exported_version", "(.+)")
+      labels:
+        severity: info
+      annotations:
+        summary: A new engine answers differently from the one before it.
+        description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} gives other answers
+          than the previous engine. Unless it was retrained, one of the two is wrong. Served batch size {{ $labels.served_batch_size
+          }}, safe batch size {{ or $value "unknown" }}.'
+        command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
+          -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
+          -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
+        runbook: docs/runbook.md#tritonvalidatoranswerschanged
+        runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatoranswerschanged
     - alert: TritonValidatorChecksStale
       expr: |
         label_replace(label_replace(
