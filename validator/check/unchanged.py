@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from validator.check.arithmetic.distance import rough_distance
-from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Row, assess, is_fault
+from validator.check.arithmetic.grades import LEAST_FAILING, Assessment, Grade, Row, assess, is_fault
 from validator.check.arithmetic.limits import baseline_limit, is_beyond_rounding
 from validator.check.arithmetic.outputs import (
     Items,
@@ -54,6 +54,14 @@ class _OtherTensors(InferenceError):
     """The engine does not take the probes, or lacks the outputs."""
 
 
+class _Unconfirmed(Unsafe):
+    """The answers differ, but other requests may have joined the probes."""
+
+    def __init__(self, why: str, assessment: Assessment) -> None:
+        super().__init__(why)
+        self.doubt = replace(assessment, grade=Grade.DOUBT)
+
+
 def probes_from(pool: Pool) -> tuple[Thinned, ...]:
     """Empty if they cannot be kept."""
     probes = tuple(thinned(entry.sample.inputs, lambda _: True) for entry in pool.entries[:PROBES])
@@ -77,7 +85,9 @@ class Unchanged:
         except _OtherTensors:  # Of the same engine, that is a new config.
             previous = None if recall.is_own else Previous(recall.version, "changed", None, time.time())
         except InferenceError as error:
-            return not_run(str(error)), None
+            return _judged(error.doubt) if isinstance(error, _Unconfirmed) and recall.is_own else not_run(
+                str(error)
+            ), None
         else:
             if assessment and recall.is_own:
                 return _judged(assessment), None
@@ -97,7 +107,10 @@ class Unchanged:
         """A difference counts only for probes that ran alone, and get the same answer again."""
         pool = self._ask(known.inputs)
         assessment = self._assess(known, pool, range(len(pool.entries)))
-        return self._assess(known, pool, self._steady(pool, known.inputs)) if assessment.grade else assessment
+        try:
+            return self._assess(known, pool, self._steady(pool, known.inputs)) if assessment.grade else assessment
+        except Unsafe as error:
+            raise _Unconfirmed(str(error), assessment) from None
 
     def _assess(self, known: Answers, pool: Pool, numbers: Sequence[int]) -> Assessment:
         entries, stored = pool.entries, known.outputs[0]

@@ -56,7 +56,8 @@ def test_the_same_engine_with_other_answers_is_wrong_until_they_are_accepted(tri
     result = serve.wait_for_verdict("m", "wrong")
     assert (result["checks"][-1]["name"], result["checks"][-1]["result"]) == ("unchanged", "failed")
     assert serve.metric("fault_info", error="30%") == 1
-    assert command("check", *flags)[0] == 1  # As its alert advises.
+    # As its alert advises. The sidecar's probes may join these, which leaves the difference in doubt.
+    assert "against what the same engine gave before, answers are off by 30%" in command("check", *flags)[1]
     assert command("release", "m", "--forget", *flags)[0] == 0
     serve.wait_for_verdict("m", "healthy")
     serve.wait_for_checks("m", 2)

@@ -1,12 +1,15 @@
 """The answers that `serve` remembers, on simulated engines in this process."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from tests.support import graphs
 from tests.support.in_process import TOY, check_standin
+from validator.check.unchanged import Unchanged
+from validator.core.errors import Unsafe
 from validator.core.results import Outcome, Previous, Verdict
 from validator.core.settings import Settings
 from validator.demo.standin import Fault, StandIn
@@ -64,6 +67,12 @@ def test_other_answers_are_a_fault_of_the_same_engine_and_news_of_a_new_one(kind
         (Verdict.HEALTHY, "same"),
         (Verdict.HEALTHY, "changed"),
     ]
+
+
+def test_a_difference_that_clients_keep_from_being_confirmed_is_in_doubt(monkeypatch):
+    answers = remember(StandIn(TOY))
+    monkeypatch.setattr(Unchanged, "_steady", Mock(side_effect=Unsafe("merged")))
+    assert [recall(answers, each, True).verdict for each in (StandIn(TOY), spoilt(TOY))] == ["healthy", "suspect"]
 
 
 def test_rounding_is_no_change():
