@@ -51,10 +51,11 @@ def show(result: ChangeResult, change: str, dry_run: bool) -> ExitCode:
 )
 @click.option(
     "--action",
-    type=click.Choice(["cap", "split", "fallback", "unload"], case_sensitive=False),
+    type=click.Choice(["cap", "split", "fallback", "rollback", "unload"], case_sensitive=False),
     default="cap",
     show_default=True,
-    help="split caps the engine and cuts larger requests to fit; fallback serves the ONNX source instead.",
+    help="split caps the engine and cuts larger requests to fit; fallback serves the ONNX source instead; "
+    "rollback serves the newest version that was seen healthy.",
 )
 @click.option("--reason", default="by hand", help="Goes into the config's comment and the audit log.")
 @flags

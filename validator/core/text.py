@@ -25,3 +25,8 @@ def spans(numbers: Iterable[int]) -> str:
 def percent(share: float) -> str:
     """Two significant digits, and never an exponent: 0.31 is 31%."""
     return f"{Decimal(f'{100 * share:.2g}'):,f}%"
+
+
+def versions_named(versions: Iterable[str]) -> str:
+    *others, last = sorted(versions, key=int)
+    return f"versions {', '.join(others)} and {last}" if others else f"version {last}"

@@ -85,6 +85,8 @@ def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
     if not (record and record.held):
         return False
     mitigation = record.mitigation or record.desired.wanted
+    if mitigation.action == "rollback":
+        return episode.version in record.barred
     return mitigation.action not in LIMITING or not episode.is_unsafe(mitigation.limit)
 
 
@@ -203,7 +205,7 @@ class _Story:
     @property
     def is_unsettled(self) -> bool:
         """It is kept to a safe size that rests on an unfinished check."""
-        episode, is_withdrawn = self.episode, self.record and self.record.action in ("fallback", "unload")
+        episode, is_withdrawn = self.episode, self.record and self.record.action in ("fallback", "rollback", "unload")
         is_open = bool(episode.result and episode.is_faulty and episode.result.has_gap(GapKind.OPEN))
         return is_open and self.serves_engine and self.is_kept_safe and not is_withdrawn
 
@@ -342,6 +344,8 @@ class _Story:
         episode, mitigation = self.episode, self.record and self.record.mitigation
         if mitigation and mitigation.action == "unload":
             return Cost("unload", 1.0)
+        if mitigation and mitigation.barred:
+            return None
         engine = sum((usage for limit, usage in episode.by_limit.items() if limit >= 0), Usage())
         before, limit = engine.rows_per_second(), (mitigation and mitigation.limit) or episode.safe_size
         action: str | None
@@ -378,14 +382,15 @@ class _Story:
             yield Command("Build a right engine", result.next_step)
         if held and state != "exposed":
             where = ["--repository", shown(self.key.repository)] if self.key.repository else []
-            if record and record.mitigation and record.action != "unload" and not record.mitigation.adds_files:
+            if record and record.mitigation and record.action != "unload" and not record.mitigation.needs_files:
                 purpose = "Keep the quarantine through deployments: commit this upstream"
                 yield Command(purpose, self._command("status", "--patch"))
             release = "release", "--verified", "proof.json", "--triton", self.key.triton, *where
-            yield Command(
-                "Lift it, once `canary --json proof.json` has passed a new engine",
-                self._command(*release, name=self.key.model),
-            )
+            if record and record.barred:
+                yield Command("Deploy a newer version, and see `serve` end the rollback", self._command("status"))
+            else:
+                purpose = "Lift it, once `canary --json proof.json` has passed a new engine"
+                yield Command(purpose, self._command(*release, name=self.key.model))
 
     def _ways_to_contain(self) -> Iterator[Command]:
         """Or, under a cap, to serve those whom it refuses."""
@@ -399,6 +404,9 @@ class _Story:
                     "Clients send larger requests; split them, so that none is refused": ["--action", "split", *cap],
                     **ways,
                 }
+        if target := self.finding and self.finding.rollback_to:
+            rollback = {f"Serve version {target} instead, which was seen healthy": ["--action", "rollback"]}
+            ways = ways | rollback if episode.safe_size else rollback | ways
         for purpose, how in ways.items():
             how = [*how, "--state-dir", str(self.state_dir)]
             yield Command(purpose, quarantine_command(key.model, how, key.triton, key.repository))

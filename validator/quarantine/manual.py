@@ -11,6 +11,7 @@ from validator.core.files import require_outside
 from validator.core.paths import identity_of
 from validator.core.results import ModelResult
 from validator.core.settings import Settings
+from validator.core.text import versions_named
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.observe import Context, observe
 from validator.quarantine.reconcile import apply, changing, prepare, reconcile, release, whom_it_hits
@@ -166,7 +167,7 @@ class Operator:
             recorder.identify(change.model, change.engines)
             for engine in filter(lambda each: each.current, self._engines(state, change.model)):
                 recorder.judge(engine.result, is_tensorrt=False, may_clear=False)
-            recorder.distrust(change.model, change.record.desired.wanted.limit)
+            recorder.distrust(change.record)
             recorder.save_changes()
 
     def _plan_quarantine(self, state: State, model: str, wanted: Mitigation, reason: str) -> Diff:
@@ -176,6 +177,8 @@ class Operator:
             wanted = replace(wanted, limit=(current and current.limit) or 1)
         if current and current.action in LIMITING and current.limit < wanted.limit:
             raise Refused(f"{model} is already capped at {current.limit}; to raise that, release it first")
+        if current and current.barred and wanted.action not in ("rollback", "unload"):
+            raise Refused(f"{model} has a {current}; release it first, or use `rollback` again or `unload`")
         asked = policy.wanting(before, key_for(self._settings, model), wanted, reason, time.time())
         faulty = [each.sha256 for each in self._engines(state, model) if each.current]
         asked = policy.about(asked, faulty).with_desired(had_fault=asked.desired.had_fault or bool(faulty))
@@ -204,6 +207,11 @@ class Operator:
         elif before.held and (force or forget):
             record = record.with_desired(versions=change.served.versions if change.served else ())
         elif before.held:
+            if back := observe(before, state, self._context).versions.would_return:
+                raise Refused(
+                    f"a release would serve {versions_named(back)} again. Deploy a newer version, or delete what was "
+                    "rolled back. Or pass --force, and accept its answers"
+                )
             if report is None:
                 raise Refused(
                     f"{model} needs proof that its engine is right at full size: run `canary --json REPORT` on it and "
@@ -227,7 +235,7 @@ class Operator:
             record = replace(record, desired=before.desired).with_applied(obstacle=before.applied.obstacle)
             # The rollback of a change that overtook a release also undoes that release.
             locked.put(policy.attempting(record, None) if record.mitigation and not record.held else record)
-        elif observe(record, locked.state, self._context).writes:
+        elif observe(record, locked.state, self._context).unfinished:
             locked.put(policy.released(record))
         else:
             locked.drop(record)
@@ -294,4 +302,4 @@ def _is_done(change: Diff) -> bool:
     if record.applied.moved_out:
         return record.held
     removed = not record.held and bool(record.key.repository) and Path(record.key.repository).is_dir()
-    return bool(change.file or removed) and not change.writes
+    return bool(change.file or removed) and not change.unfinished

@@ -18,7 +18,7 @@ from validator.quarantine.rules.text import parse_plain, without_our_edit
 from validator.repository.config import ConfigError, config_path, read_config, read_content
 from validator.repository.config.marks import has_our_comment, is_ours
 from validator.repository.config.traits import ensembles_above, members_of, with_members
-from validator.repository.files import changed_after, engine_files, model_folder, versions_on_disk
+from validator.repository.files import changed_after, engine_files, hidden_versions, model_folder, versions_on_disk
 from validator.state.record import Edit, file_identity
 
 _MOST_CONFIGS = 2**14
@@ -88,6 +88,7 @@ class Repositories:
             source,
             recorded,
             versions=tuple(versions),
+            hidden=hidden_versions(folder),
             changed_at=_changed_at(path),
             versions_changed_at=min(map(_newest_change, ours), default=0.0),
             late_versions=frozenset(v for v in versions if changed_after(engine_files(folder, current, v), path)),

@@ -6,9 +6,10 @@ A verdict, a revert, a retry and a restart all take this path: observe, work out
 import logging
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from validator.core.errors import Refused
+from validator.core.errors import BucketOutage, Refused
 from validator.core.results import ModelResult, Verdict
 from validator.core.text import naming
 from validator.quarantine.observe import Context, observe
@@ -16,12 +17,16 @@ from validator.quarantine.reconcile import apply, prepare, reconcile, release, w
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.policy import stale_caches
+from validator.repository.files import model_folder, versions_on_disk
 from validator.state.history.recorder import Recorder
 from validator.state.keys import key_for
 from validator.state.record import LIMITING, EngineRecord, Inaction, Mitigation, Quarantine
 from validator.state.store import LockedState
 
 log = logging.getLogger(__name__)
+
+_UNSERVED = ("rollback", "unload")
+"""These load the faulty engine no more."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class Sync:
         if record and wanted == "drop":
             self._locked.audit(name, "forget the forced release", "another engine is served")
             self._locked.drop(record)
-        elif record and wanted == "release":
+        elif record and wanted == "release" and (not record.barred or self._is_superseded(record)):
             return self._release(record, "the engine now served is right at full size", checked.spoilt)
         elif record and wanted == "undo":
             return self._end(record, "the engine is wrong under the cap too, so the cap only refuses clients")
@@ -91,6 +96,21 @@ class Sync:
         why = "another engine has replaced a faulty one"
         unheld = policy.wanting(None, key_for(self._settings, name), Mitigation("uncache"), why, time.time())
         return self._turn_caches_off(unheld, why, checked.spoilt) or Synced(None)
+
+    def rollback_target(self, record: Quarantine | None) -> str:
+        """The version that `quarantine --action rollback` would serve, or "" if it would be refused."""
+        folder = model_folder(self._settings.repository, self._name)
+        if folder and versions_on_disk(folder)[1:] and not (record and record.action == "unload"):
+            key, wanted = key_for(self._settings, self._name), Mitigation("rollback")
+            with suppress(Refused, BucketOutage):
+                change = prepare(
+                    policy.wanting(record, key, wanted, "", time.time()), self._locked.state, self._context
+                )
+                return [*(change.record.mitigation or wanted).hashes][-1]
+        return ""
+
+    def _is_superseded(self, record: Quarantine) -> bool:
+        return observe(record, self._locked.state, self._context).versions.is_superseded
 
     def _without_check(self, record: Quarantine) -> Synced:
         """An ensemble in the engine's place gets no check under this name, and a cache's new version needs none."""
@@ -132,7 +152,7 @@ class Sync:
         self._expect_reload()
         record, requeue_after = apply(change.record, self._locked, self._context)
         self._locked.update(started=started)
-        was_loaded = record.applied.explicit and record.status.effect == "served" and record.action != "unload"
+        was_loaded = record.applied.explicit and record.status.effect == "served" and record.action not in _UNSERVED
         return Synced(record, requeue_after, Inaction(), compared_engines=was_loaded)
 
     def _rehearse(self, asked: Quarantine) -> Inaction:
@@ -192,9 +212,12 @@ def why_served(engine: EngineRecord, record: Quarantine | None) -> Inaction:
     if record and record.desired.phase == "forced":
         return Inaction("It was released by force.")
     is_held = bool(record and record.holds_engine)
+    if record and record.barred and not policy.is_barred(record, engine.result):
+        is_held = False
     if record and is_held and (verdict is not Verdict.WRONG or record.action not in LIMITING):
         return Inaction()
-    act = naming(name, "quarantine", *["--action", "fallback"] * (verdict is Verdict.WRONG))
+    action = "rollback" if engine.rollback_to else "fallback"
+    act = naming(name, "quarantine", *["--action", action] * (verdict is Verdict.WRONG))
     return Inaction(
         f"`on_{verdict}` is `alert`, so it is still served{' under its cap' * is_held}. To act, run `{act}`."
     )

@@ -42,7 +42,7 @@ class Listing:
         proposed: dict[str, str] = {}
         for _, proposal in sorted(proposals, key=lambda each: -each[0]):
             proposed |= proposal
-        keys = [record.key for record in self._records if record.mitigation and record.mitigation.adds_files]
+        keys = [record.key for record in self._records if record.mitigation and record.mitigation.needs_files]
         folders = [Path(key.repository, key.model) for key in keys]
         patches = {edit.path: upstream_patch(edit) for edit in self._edits if edit.path not in proposed} | proposed
         return "".join(patch for path, patch in patches.items() if not any(map(Path(path).is_relative_to, folders)))

@@ -91,7 +91,9 @@ def _next_steps(result: ModelResult, report: Report) -> list[str]:
         command = quarantine_command(result.name, how, report.triton, repository_of(result))
         lines += [f"Cap it (Triton then refuses larger requests): {command}", *cap_advice(result)]
     if not result.is_pipeline and result.verdict.faulty and not result.safe_batch_size:
-        lines.append("Roll it back or take it out of service; `serve` can fall back to its ONNX source or unload it.")
+        lines.append(
+            "Roll it back or take it out of service; `quarantine` has the actions rollback, fallback and unload."
+        )
     if result.next_step:
         lines.append(f"Build a right engine: {result.next_step}")
     return lines

@@ -17,6 +17,10 @@ from validator.repository.config.traits import is_onnx, model_file_name, uses_te
 _SHADOW_ENDINGS = ("_shadow", "_onnx", "_ort")
 _ENGINE_ENDINGS = ("_trt", "_tensorrt", "_plan")
 
+HIDDEN_PREFIX = "triton-validator-rolled-back-"
+"""Before a version folder's name, it has Triton pass the folder over. It sorts after the versions, since Triton
+guesses a model's backend from its first folder."""
+
 ONE_DEPLOYMENT_SECONDS = 0.05
 """Files that changed this close together came together: no load was in between."""
 
@@ -64,6 +68,11 @@ def versions_on_disk(folder: Path) -> list[str]:
         return list(map(str, version_numbers(subfolders_of(folder))))
     except OSError:
         return []
+
+
+def hidden_versions(folder: Path) -> tuple[str, ...]:
+    names = (path.name.removeprefix(HIDDEN_PREFIX) for path in folder.glob(f"{HIDDEN_PREFIX}*"))
+    return tuple(sorted((name for name in names if name.isascii() and name.isdecimal()), key=int))
 
 
 def versions_to_serve(folder: Path, config: ModelConfig) -> list[str]:

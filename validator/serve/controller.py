@@ -158,7 +158,8 @@ class QuarantineController:
                 record = self._as_seen(name, context)
                 if checked and self._is_unproven(name, checked):
                     item.unproven, context = item.loads, replace(context, may_be_new=False)
-                synced = Sync(name, self._engines.of(name), locked, context, self._recorder).run(record, checked)
+                sync = Sync(name, self._engines.of(name), locked, context, self._recorder)
+                synced = sync.run(record, checked)
             except Rejected:  # The rollback says why in the record, and when to try again.
                 item.checked = None
                 raise
@@ -168,6 +169,9 @@ class QuarantineController:
                 raise
             finally:
                 self._follow_record(name)
+            if checked and any(each.verdict.faulty for each in checked.verdicts):
+                target = sync.rollback_target(synced.record)
+                self._engines.revise(name, lambda each: replace(each, rollback_to=target))
             self._note(name, synced, was_checked=bool(checked))
             item.explicit_during = self._loads.serials(name) if context.mode == "explicit" else ()
             item.checked, item.problem, item.failures = None, "", 0

@@ -38,13 +38,13 @@ class Exposure:
         asked_at: float = 0.0,
     ) -> None:
         by_hand = (each for each in self._quarantines.stored.values() if each.held and each.desired.by_hand)
-        held = {record.model: record.desired.wanted.limit for record in by_hand}
+        held = {record.model: record for record in by_hand}
         with self._errors.shield(_TASK):
             followed = {*engines, *held, *self._quarantines.engines.with_findings}
             self._recorder.follow(followed)
             self._recorder.read_all(statistics, asked_at)
-            for name, limit in held.items():
-                self._recorder.distrust(name, limit)
+            for record in held.values():
+                self._recorder.distrust(record)
             for name in filter(self._quarantines.is_quarantined, followed):
                 self._recorder.note_quarantine(name)
             self._recorder.save_changes()

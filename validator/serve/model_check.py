@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _SECONDS_FOR_UNLIKELY_CASES = 3.0
 """Of one check, so that other models do not wait long for theirs."""
 _NEWER_SOURCE = "Its reference changed after the engine was loaded, and is not trusted until the next load"
+_BORROWED = "It was rolled back to, and its reference is left out, since that may belong to the newer version"
 _DISAGREES = "It disagrees with a newer reference. If that is its own, restart `serve`; if not, deploy its engine"
 _UNKNOWN_ENGINE = "Its folder has been moved out, so it cannot be told from the engine that was quarantined"
 _UNPROVEN = "capped, but the cap is unproven: single rows may be the wrong ones. To settle it, give it a `reference`"
@@ -192,7 +193,9 @@ class ModelCheck:
             seed = history.choose_seed(engine, given, self._room_for(history))
         check = partial(self._check, engine.model, extra_sizes, recall, clients=clients, known_wrong=known_wrong)
         result = check(seed, cache=history.answers)
-        if result.reference and result.verdict is not Verdict.HEALTHY and engine.has_newer_source(self._settings):
+        if result.verdict is not Verdict.HEALTHY and self._may_borrow_reference(result):
+            result = check(given, use_reference=False).remarking(_BORROWED)
+        elif result.reference and result.verdict is not Verdict.HEALTHY and engine.has_newer_source(self._settings):
             disagrees = result.verdict is Verdict.WRONG and not engine.has_successor(self._settings)
             result = check(given, use_reference=False).remarking(_NEWER_SOURCE)
             if disagrees and result.verdict is Verdict.HEALTHY:
@@ -209,6 +212,15 @@ class ModelCheck:
         if engine.stamps or engine.disowned:
             result = result.remarking("The plan on disk is not the one that Triton serves")
         return replace(result, engine_sha256=engine.sha256, engine_path=None)
+
+    def _may_borrow_reference(self, result: ModelResult) -> bool:
+        """A rollback brings back the engine, and not a shadow or a file that was deployed with the next one."""
+        with self._lock:
+            record = self._quarantines.stored.get(self._name)
+        if not (result.reference and record and record.barred and record.mitigation):
+            return False
+        source = result.reference.onnx_path
+        return result.version in record.mitigation.hashes and not (source and source.parent.name == result.version)
 
     def _check_copy(self, copy: ServedModel) -> ModelResult:
         result = self._check(copy, (), None, self._settings.seed)

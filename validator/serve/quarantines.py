@@ -102,6 +102,12 @@ class QuarantineTable:
         """For a model that has no check of its own to show."""
         return self.describe(name, [each.result for each in self.engines.current(name)])
 
+    def rolled_back(self, name: str) -> tuple[ModelResult, ...]:
+        """The faults of the engines that a rollback keeps out of service."""
+        record = self.record(name)
+        barred = [each.result for each in self.engines.of(name) if record and policy.is_barred(record, each.result)]
+        return self.describe(name, barred)
+
     def statuses(self) -> Mapping[str, QuarantineStatus]:
         statuses = {name: status_of(record) for name, record in self.records.items()}
         for name in filter(self.is_undone, statuses):
@@ -136,6 +142,10 @@ class QuarantineTable:
         record, served = self.record(name), self._loads.configs.by_name.get(name)
         if not (record and record.mitigation and served and status_of(record).in_effect):
             return False
+        if record.barred:
+            ready = record.barred.keys() & {entry.version for entry in self._loads.configs.entries[name] if entry.ready}
+            engines = {version: self._loads.engine((name, version)) for version in ready}
+            return any(not each or each.sha256 in (None, record.barred[version]) for version, each in engines.items())
         is_uncapped = uses_tensorrt(served) and not record.mitigation.allows(served.max_batch_size)
         return is_uncapped or record.action == "unload"
 

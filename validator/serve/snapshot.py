@@ -25,6 +25,7 @@ class ModelView:
     """`result` is stale, and no sure hash says that it is about this engine."""
     exposed_rows: int | None = None
     """Clients' rows that ran at a size not known right, if the engine was found faulty. No reload makes it fall."""
+    can_roll_back: bool = False
 
     @property
     def key(self) -> VersionKey:

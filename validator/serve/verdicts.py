@@ -39,6 +39,9 @@ class VerdictTable:
             if quarantines.is_quarantined(name) and (known := quarantines.known_faults(name)):
                 in_doubt = (each for each in unserved.get(name, ()) if each.verdict.undecided and not each.errored)
                 unserved[name] = (*(each for each in in_doubt if each.version), *known)
+        for name in filter(concerns_us, quarantines.records):
+            barred = (each for each in quarantines.rolled_back(name) if not self._loads.engine((name, each.version)))
+            unserved[name] = (*unserved.get(name, ()), *barred)
         views = {
             (result.name, result.version): ModelView(result, totals=self._totals(result))
             for results in unserved.values()
@@ -61,7 +64,9 @@ class VerdictTable:
                 filed = history if history.checked else record_for(self._quarantines.engines.of(name), result)
                 may_be_other = stale and (not filed or filed.hash_in_doubt or engine.sha256 != result.engine_sha256)
                 counters = self._loads.counters.get(engine.key)
-                yield ModelView(result, engine, stale, retrying, counters, history.totals, may_be_other)
+                finding = record_for(self._quarantines.engines.current(name), result)
+                view = ModelView(result, engine, stale, retrying, counters, history.totals, may_be_other)
+                yield replace(view, can_roll_back=True) if finding and finding.rollback_to else view
 
     def _blamed(self, result: ModelResult) -> ModelResult:
         served = self._loads.engine((result.name, result.version)) if result.verdict.faulty else None

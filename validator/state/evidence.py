@@ -43,7 +43,8 @@ def after_check(
     if _substance(failures) == _substance(before) and sha256 == known.sha256 and not reloaded:
         return replace(known, failures=before)  # Or every check would rewrite the state.
     in_doubt = seen.hash_in_doubt and (known.hash_in_doubt or sha256 != known.sha256)
-    seen = replace(seen, spoilt_cache=seen.spoilt_cache or known.spoilt_cache, hash_in_doubt=in_doubt)
+    spoilt_cache = seen.spoilt_cache or known.spoilt_cache
+    seen = replace(seen, spoilt_cache=spoilt_cache, hash_in_doubt=in_doubt, rollback_to=known.rollback_to)
     return replace(seen, sha256=sha256, failures=failures, since=known.since, inaction=known.inaction)
 
 
@@ -84,7 +85,7 @@ def had_reference(result: ModelResult) -> bool:
 
 
 def retired(record: EngineRecord) -> EngineRecord:
-    return replace(record, current=False, inaction=Inaction())
+    return replace(record, current=False, inaction=Inaction(), rollback_to="")
 
 
 def bounded(records: Sequence[EngineRecord]) -> tuple[EngineRecord, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -16,7 +16,7 @@ FORMAT = 2
 COPY_NAME = "triton-validator-fallback.onnx"
 """For an ONNX source that does not lie beside the plan."""
 
-Kind = Literal["cap", "split", "fallback", "unload", "uncache"]
+Kind = Literal["cap", "split", "fallback", "rollback", "unload", "uncache"]
 """`uncache` is what a release leaves while response caches may hold the faulty engine's answers."""
 LIMITING: tuple[Kind, ...] = ("cap", "split")
 """These keep the engine in service, below the sizes at which it is wrong."""
@@ -41,14 +41,20 @@ class Mitigation:
     second_name: str = ""
     """Under which a split serves the engine."""
     engines: tuple[str, ...] = ()
-    """Those that a split serves, each as VERSION:HASH."""
+    """Those that a split or a rollback serves, each as VERSION:HASH."""
     pinned: bool = True
     """The splitter can be loaded as no other version than those."""
     stale: Stale = ()
+    barred: tuple[str, ...] = ()
+    """The engines that a rollback keeps out of service, each as VERSION:HASH."""
 
     @property
     def hashes(self) -> dict[str, str]:
-        return {version: sha256 for each in self.engines for version, _, sha256 in [each.partition(":")]}
+        return _by_version(self.engines)
+
+    @property
+    def barred_hashes(self) -> dict[str, str]:
+        return _by_version(self.barred)
 
     @property
     def stale_models(self) -> list[str]:
@@ -59,11 +65,13 @@ class Mitigation:
         return 0 < max_batch_size <= self.limit
 
     @property
-    def adds_files(self) -> bool:
-        """Without them its config would stop Triton from starting, so no patch may carry it."""
-        return self.action == "split" or self.onnx_name == COPY_NAME
+    def needs_files(self) -> bool:
+        """Its config is no use alone, and may stop Triton from starting, so no patch may carry it."""
+        return self.action in ("split", "rollback") or self.onnx_name == COPY_NAME
 
     def __str__(self) -> str:
+        if self.action == "rollback" and self.engines:
+            return f"rollback to version {[*self.hashes][-1]}"
         return f"{self.action} at {self.limit}" if self.limit and self.action in LIMITING else self.action
 
 
@@ -189,6 +197,11 @@ class Quarantine:
         return self.mitigation.action if self.mitigation else None
 
     @property
+    def barred(self) -> dict[str, str]:
+        """By version, the hashes of the engines that it has rolled back."""
+        return self.mitigation.barred_hashes if self.mitigation else {}
+
+    @property
     def held(self) -> bool:
         return self.desired.phase == "held"
 
@@ -246,6 +259,8 @@ class EngineRecord:
     spoilt_cache: bool = False
     """A response cache may hold its answers, under its version."""
     inaction: Inaction = Inaction()
+    rollback_to: str = ""
+    """The version that a rollback would serve, if one would work."""
 
     @cached_property
     def result(self) -> ModelResult:
@@ -290,6 +305,10 @@ class State:
     """When `serve` began each recent quarantine, for the rate limit."""
     restarts: Mapping[str, float] = field(default_factory=dict)
     engines: tuple[EngineRecord, ...] = ()
+
+
+def _by_version(engines: Iterable[str]) -> dict[str, str]:
+    return {version: sha256 for each in engines for version, _, sha256 in [each.partition(":")]}
 
 
 def file_identity(path: str, repository: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from validator.core.paths import identity_of
 from validator.core.results import ModelResult
-from validator.core.text import naming
+from validator.core.text import naming, versions_named
 from validator.state.record import EngineRecord, Quarantine
 
 _AWAITING_CHECK = (
@@ -62,7 +62,9 @@ def how_to_end_reverts(record: Quarantine) -> str:
     """A patch changes only configs, so it can neither take a model away nor add its files."""
     if record.action == "unload":
         return f"stop deploying and loading {record.model} and its ensembles to end the reverts"
-    if record.mitigation and record.mitigation.adds_files:
+    if record.barred:
+        return f"take {versions_named(record.barred)} of {record.model} out of what you deploy to end the reverts"
+    if record.mitigation and record.mitigation.needs_files:
         return f"have your deploy tool leave {record.model} and the files that we added alone to end the reverts"
     return "commit `status --patch` upstream to end the reverts"
 

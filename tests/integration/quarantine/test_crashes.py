@@ -5,12 +5,13 @@ import multiprocessing
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import tritonclient.grpc
 
-from tests.support.product import client_infer, connect
+from tests.support.product import client_infer, connect, wait_until
 from tests.support.quarantine import (
     CACHE,
     LOAD_ALL,
@@ -22,6 +23,7 @@ from tests.support.quarantine import (
     tree,
     write_nested,
 )
+from tests.support.versions import CACHED, IN_BATCHES, MODES, Deployed
 from validator.triton.server import TritonServer
 
 NESTED = ("m", "inner", "outer")
@@ -46,14 +48,14 @@ def die_at(point, arguments, writes):
     os._exit(command(*arguments)[0])
 
 
-def survives(point, *arguments, writes=WRITES):
+def survives(point, *arguments, writes=WRITES, codes=(0,)):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["validator.quarantine.manual", "tests.support.quarantine", "pytest"])
     child = context.Process(target=die_at, args=(point, arguments, writes))
     child.start()
     child.join()
-    assert child.exitcode in (0, -signal.SIGKILL)
-    return child.exitcode == 0
+    assert child.exitcode in (*codes, -signal.SIGKILL)
+    return child.exitcode in codes
 
 
 @pytest.fixture
@@ -159,3 +161,30 @@ def test_a_split_killed_at_each_step_refuses_no_client(repository, start_triton,
             if all(finished):
                 break
     assert point > 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rollback_killed_at_each_step_loses_no_request(repository, start_triton, require_start, watch, state, mode):
+    """The sidecar finishes whatever was recorded. The caches give it configs to write, as well as folders to rename."""
+    m = Deployed(repository, start_triton, state, mode, CACHED, CACHED)
+    m.deploy(2, IN_BATCHES)
+    before, release = tree(repository), ("release", "--all", "--force", *m.flags)
+    orders = {1: ("quarantine", "m", "--action", "rollback", *m.flags), 2: release}
+    with nullcontext() if mode == "none" else losing_no_request(m.triton, "m", "outer", rows=8):
+        for point in itertools.count():
+            finished = []
+            for version, arguments in orders.items():
+                finished.append(survives(point, *arguments, writes=("replace", "rename", "utime"), codes=(0, 3)))
+                require_start(answers_a_full_batch)
+                (sidecar := watch(m.triton, **m.settings)).look()
+                if sidecar.table.record("m") is None or sidecar.table.record("m").held != (version == 1):
+                    assert command(*arguments)[0] in (0, 3)  # It died before it had recorded anything.
+                assert m.folders == (["1", "rolled-back-2"] if version == 1 else ["1", "2"])
+                m.settle(version)
+                wait_until(lambda sidecar=sidecar: sidecar.look() is None or not sidecar.table.statuses()["m"].pending)
+            assert tree(repository) == before
+            if all(finished):
+                break
+    assert point > 15

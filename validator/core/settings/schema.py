@@ -201,8 +201,8 @@ Shapes = Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1), Bef
 
 
 class ModelSettings(Section):
-    on_batch_divergent: Annotated[Literal["cap", "split", "alert", "fallback", "unload"], AnyCase] = "cap"
-    on_wrong: Annotated[Literal["alert", "fallback", "unload"], AnyCase] = "alert"
+    on_batch_divergent: Annotated[Literal["cap", "split", "alert", "fallback", "rollback", "unload"], AnyCase] = "cap"
+    on_wrong: Annotated[Literal["alert", "fallback", "rollback", "unload"], AnyCase] = "alert"
     reference: Annotated[ReferenceSettings | None, BeforeValidator(_bare_path)] = None
     samples: Annotated[tuple[SettingsPath, ...], OneOrMany] = ()
     generated_inputs: bool = True

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from validator.core.errors import Refused, Rejected
-from validator.quarantine.effects import copies, fallback, split
+from validator.quarantine.effects import copies, fallback, rollback, split
 from validator.quarantine.effects.files import move_back, move_out, touch_versions, write_config
 from validator.quarantine.effects.triton import TritonControl, hold_place, unload_own, unmask
 from validator.quarantine.effects.validation import validated
@@ -54,6 +54,10 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
             fallback.add_copies(locked, change)
         case do.RemoveCopies():
             fallback.remove_copies(locked, record)
+        case do.HideVersions():
+            rollback.hide(locked, files[record.model], change.versions.to_hide, _why(record))
+        case do.RestoreVersions():
+            rollback.restore(locked, files[record.model], change.versions.to_restore, _why(record))
         case do.MoveFolders():
             move_out(locked, record, [files[step.model].folder for step in change.on_disk.steps])
         case do.RestoreFolders():

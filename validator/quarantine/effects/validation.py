@@ -8,6 +8,7 @@ from validator.core.errors import InferenceError, Refused, TritonError, TritonUn
 from validator.core.memory import request_byte_limit
 from validator.engines.inspection import describe_plan, why_no_tensorrt
 from validator.quarantine.effects.fallback import fallback_for
+from validator.quarantine.effects.rollback import rollback_for
 from validator.quarantine.effects.split import split_for
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.rules.diff import Diff
@@ -41,6 +42,8 @@ def validated(change: Diff, triton: TritonControl | None, was_probed: bool = Fal
     limit = config.max_batch_size or served_limit or 0
     if mitigation.action == "fallback":
         mitigation = fallback_for(change, triton, config, limit)
+    elif mitigation.action == "rollback":
+        mitigation = rollback_for(change, limit)
     elif mitigation.action in LIMITING and not mitigation.allows(config.max_batch_size):
         mitigation = _with_profiles(change, triton, config, mitigation, was_probed)
     if mitigation.action == "split":

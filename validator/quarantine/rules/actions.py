@@ -38,6 +38,14 @@ class RestoreFolders(_Changing):
     """Move back what an unload moved out."""
 
 
+class HideVersions(_Changing):
+    """Rename the folders of those that a rollback bars."""
+
+
+class RestoreVersions(_Changing):
+    """Give those folders their names back."""
+
+
 @dataclass(frozen=True)
 class Settle(Action):
     """Wait a moment: a deploy tool may be halfway through a file, and replacing it then would lose the rest."""

@@ -16,6 +16,8 @@ from validator.quarantine.rules.split import (
     retiring_engines,
     serving_the_engine,
 )
+from validator.repository.config.splitting import engine_behind
+from validator.repository.config.traits import uses_tensorrt
 from validator.state.record import COPY_NAME, Status
 
 QUIET_SECONDS = 0.3
@@ -40,12 +42,17 @@ def _steps(change: Diff, done: Collection[Action], now: float) -> Iterator[Actio
         yield do.RemovePrivateCopy(model)
     if applied.moved_out and not unloads:
         yield do.RestoreFolders(model)
+    # Where Triton reads the disk by itself, a version comes back only to a config that is ready for it.
+    if change.versions.to_restore and not change.obstacle and (change.may_load or model not in change.writes):
+        yield do.RestoreVersions(model)
     if record.mitigation:
         yield from _deployment(change, done, now)
         yield from _preparation(change, loads, now)
     if change.may_load and not unloads:
         yield from loads.overrides()
-    if not (change.obstacle and change.writes):
+    if not (change.obstacle and change.unfinished):
+        if change.versions.to_hide and not _has_stand_in(change):
+            yield do.HideVersions(model)
         yield from _writes(change, now)
         if applied.copies and not (record.mitigation and record.mitigation.onnx_name == COPY_NAME):
             yield do.RemoveCopies(model)
@@ -70,6 +77,8 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
         if fresh or (not file.content and file.recorded and file.recorded.original):
             detail = f"{file.path} is empty, missing or still changing; waiting for its deployment to end."
             yield pending(change, detail, 2 if fresh else None)
+    if why := change.versions.why_stuck:
+        yield pending(change, why)
     hidden = mitigation and mitigation.onnx_name and change.has_successor and change.model not in change.writes
     if hidden and mitigation and (mitigation.onnx_name == COPY_NAME or _lacks_onnx(change, change.seen.engines)):
         yield do.Reject(change.model, "a new engine was deployed, and the fallback has no ONNX file for it")
@@ -79,7 +88,7 @@ def _deployment(change: Diff, done: Collection[Action], now: float) -> Iterator[
     else:
         is_free = _is_back(change) and bool(change.served) if record.action == "unload" else change.is_outstanding
         is_new = is_free and change.seen.may_be_new and not record.applied.trying
-    if is_new and not record.is_only_cache:
+    if is_new and not (record.is_only_cache or record.barred):
         yield awaiting_check(change)
     if mitigation and mitigation.action == "split":
         yield from following_deployments(change, mitigation, now)
@@ -104,6 +113,12 @@ def _lacks_onnx(change: Diff, versions: Collection[str]) -> bool:
     return not change.seen.with_onnx.issuperset(versions)
 
 
+def _has_stand_in(change: Diff) -> bool:
+    """In the file. A cap stays until its engine is hidden, but a fallback or a split fits no other version."""
+    source = change.seen.files[change.model].source
+    return uses_tensorrt(source.current) != uses_tensorrt(source.original) or bool(engine_behind(source.current))
+
+
 def _is_back(change: Diff) -> bool:
     """After an unload."""
     return bool(change.file if change.record.applied.moved_out else change.served)
@@ -120,6 +135,8 @@ def _is_undone(change: Diff, loads: Loads) -> bool:
         return was_served and (change.model in change.lagging or bool(loads.revivals()))
     if record.is_only_cache and record.applied.trying:  # The files came with the new engine.
         return False
+    if was_served and change.versions.to_hide:
+        return True
     if change.reverted:
         return not all(map(is_amended, change.reverted))
     return record.action == "split" and was_served and not change.seen.has_split_files

@@ -11,11 +11,11 @@ from validator.core.settings import Settings
 from validator.quarantine.rules.observed import ConfigFile, Observed
 from validator.quarantine.rules.plan import Plan, Source, Step, make_plan, orphaned_ensembles
 from validator.quarantine.rules.text import Origin, origin_of, with_our_edit
+from validator.quarantine.rules.versions import Versions, chosen
 from validator.repository.config import ConfigError, ModelConfig
 from validator.repository.config.marks import is_marked, under_mark, unmarked
 from validator.repository.config.splitting import engine_behind
 from validator.repository.config.traits import is_ensemble, uses_tensorrt
-from validator.repository.files import chosen_by_policy
 from validator.state.patch import patch_of, unified_diff, upstream_patch
 from validator.state.record import Edit, Quarantine, as_text
 
@@ -28,6 +28,7 @@ class Diff:
         self.record, self.seen, self.settings = record, seen, settings
         self.model = record.model
         self.file, self.served = seen.files.get(self.model), seen.served.get(self.model)
+        self.versions = Versions(record, seen)
 
     @cached_property
     def on_disk(self) -> Plan:
@@ -62,6 +63,12 @@ class Diff:
         return [name for name, edit in self.edits.items() if edit.written != as_text(self.seen.files[name].content)]
 
     @property
+    def unfinished(self) -> list[str]:
+        """The models whose folders lack the change."""
+        has_renames = self.versions.to_hide or self.versions.to_restore
+        return list(dict.fromkeys([*self.writes, *[self.model] * bool(has_renames)]))
+
+    @property
     def reverted(self) -> list[ConfigFile]:
         """Files that held our edit and have been overwritten without it."""
         files = (self.seen.files[name] for name in self.writes)
@@ -75,7 +82,7 @@ class Diff:
     @property
     def may_load(self) -> bool:
         """A release that cannot be written is not served either, since the next start would undo it."""
-        return self.seen.mode == "explicit" and (self.record.held or not (self.obstacle and self.writes))
+        return self.seen.mode == "explicit" and (self.record.held or not (self.obstacle and self.unfinished))
 
     @property
     def by_override(self) -> bool:
@@ -85,7 +92,7 @@ class Diff:
     @property
     def is_outstanding(self) -> bool:
         """Whether the model itself lacks the change, in a file that we would write or as it is served."""
-        return (self.model in self.writes and not self.by_override) or self.model in self.lagging
+        return (self.model in self.unfinished and not self.by_override) or self.model in self.lagging
 
     @property
     def lagging(self) -> list[str]:
@@ -109,13 +116,19 @@ class Diff:
         else:
             backend_lags = is_released and former.action == "fallback" and not uses_tensorrt(served)
         backend_lags |= engine_behind(served) != engine_behind(target)
-        return limit_lags or backend_lags or served.response_cache.enable != target.response_cache.enable
+        versions_lag = self.due(step.model) != self.seen.served[step.model].versions
+        cache_lags = served.response_cache.enable != target.response_cache.enable
+        return limit_lags or backend_lags or versions_lag or cache_lags
+
+    def due(self, name: str) -> tuple[str, ...]:
+        """The versions that a served model should have."""
+        return self.versions.due if name == self.model else self.seen.served[name].versions
 
     def coming(self, name: str, config: ModelConfig | None = None) -> tuple[str, ...]:
         """The versions that a load would bring, by the file's config unless another is given."""
         if (file := self.seen.files.get(name)) is None:
             return ()
-        return tuple(map(str, chosen_by_policy(list(map(int, file.versions)), config or file.source.original)))
+        return chosen(file.versions, config or file.source.original)
 
     @property
     def engines(self) -> Engines:
@@ -129,8 +142,9 @@ class Diff:
         return sorted({*self.engines, *(() if self.obstacle else self.seen.engines)}, key=int)
 
     def are_new(self, engines: Engines) -> bool:
+        """Never under a rollback, which holds no new engine back and so need not give way to one."""
         hashes, known = hashes_of(engines), self.record.desired.engines
-        return bool(hashes and known) and hashes.isdisjoint(known)
+        return bool(hashes and known) and hashes.isdisjoint(known) and self.record.action != "rollback"
 
     @property
     def has_successor(self) -> bool:
@@ -145,7 +159,7 @@ class Diff:
     def patches(self) -> dict[str, str]:
         """For the user to deploy, by path."""
         mitigation = self.record.mitigation
-        left_out = self.model if mitigation and mitigation.adds_files else None
+        left_out = self.model if mitigation and mitigation.needs_files else None
         return {edit.path: upstream_patch(edit) for name, edit in self._unwritten.items() if name != left_out}
 
     def as_text(self) -> str:
@@ -195,7 +209,7 @@ class Diff:
 
     def _obstacles(self) -> Iterator[str]:
         files, held = self.seen.files, self.record.held
-        if not self.writes:
+        if not self.unfinished:
             if not self.file:
                 yield f"no repository that holds {self.model} was given with --repository"
             return
@@ -203,7 +217,7 @@ class Diff:
             yield f"version {self.coming(self.model)[-1]} on disk is another engine, whose config is left alone"
         if held and not self.settings.edit_files:
             yield "`edit_files` is false"
-        yield from filter(None, (files[name].unwritable for name in self.writes))
+        yield from filter(None, (files[name].unwritable for name in self.unfinished))
         if self._would_update_in_place():
             yield (
                 f"we may not touch the version folders in {files[self.model].folder}, so Triton could update the "
@@ -227,7 +241,7 @@ class Diff:
             return False
         could_be_rolled_back = self.seen.mode == "poll" and self.record.mitigation is not None
         says_the_same = not self.lags(own) and not is_marked(self.served.config)
-        return self.model in self.writes and (says_the_same or could_be_rolled_back)
+        return self.model in self.unfinished and (says_the_same or could_be_rolled_back)
 
 
 def hashes_of(engines: Engines) -> set[str]:

@@ -108,7 +108,9 @@ class Loads:
             if name not in self._served or self._deploys(name) or name in self._overridden:
                 continue
             served, file = self._served[name], self._files.get(name)
-            if not served.versions or (file and not set(served.versions) <= set(file.versions)):
+            if served.versions and set(served.versions).isdisjoint(change.due(name)):
+                continue
+            if not served.versions or (file and not set(change.due(name)) <= set(file.versions)):
                 why = f"{name} was loaded with files through the API, or its folder is gone"
             elif name in change.seen.replaced:
                 why = f"Triton serves another engine as {name} than the one on disk"
@@ -150,7 +152,7 @@ class Loads:
     def _pinned(self, name: str, config: ModelConfig, ours: bool) -> ModelConfig:
         config = copy.deepcopy(config)
         if self._must_pin(name, ours):
-            config.version_policy.specific.versions[:] = map(int, self._served[name].versions)
+            config.version_policy.specific.versions[:] = map(int, self._change.due(name))
         return config
 
     def _must_pin(self, name: str, ours: bool) -> bool:
@@ -159,7 +161,7 @@ class Loads:
             return False
         if name not in self._files:
             return ours
-        return self._change.coming(name, self._change.origins[name].config) != self._served[name].versions
+        return self._change.coming(name, self._change.origins[name].config) != self._change.due(name)
 
     def _deploys(self, name: str) -> bool:
         """A release may bring in the engines that it has proof for, and a new one ends a served fallback or split."""

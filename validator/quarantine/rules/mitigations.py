@@ -24,7 +24,7 @@ def with_mitigation(config: ModelConfig, mitigation: Mitigation) -> ModelConfig:
         return splitter_config(
             completed, mitigation.second_name, mitigation.limit, [*mitigation.hashes], mitigation.pinned
         )
-    if mitigation.action == "uncache":
+    if mitigation.action in ("rollback", "uncache"):
         return without_cache(config)
     return _capped(config, mitigation) if mitigation.limit else config
 

@@ -8,7 +8,7 @@ from typing import Literal
 from validator.quarantine.rules.plan import Source
 from validator.repository.config import ModelConfig
 from validator.state.patch import has_edit_line
-from validator.state.record import Edit, Quarantine, as_text
+from validator.state.record import Edit, EngineRecord, Quarantine, as_text
 
 Mode = Literal["offline", "explicit", "poll", "none", "auto"]
 """`auto` is poll or none, which no call tells apart."""
@@ -25,6 +25,8 @@ class ConfigFile:
     recorded: Edit | None = None
     versions: tuple[str, ...] = ()
     """Those that have a folder."""
+    hidden: tuple[str, ...] = ()
+    """Those whose folder a rollback has renamed."""
     changed_at: float = 0.0
     versions_changed_at: float = 0.0
     """When the least recently changed of those folders last changed."""
@@ -68,6 +70,10 @@ class Observed:
     """For each version of the model that a load would bring, the hash of its engine."""
     served_engines: Mapping[str, str | None] = field(default_factory=dict)
     """For each served version, the hash of the file on disk that its config names."""
+    on_disk: Mapping[str, str] = field(default_factory=dict)
+    """For each version that a rollback serves or bars, and that has a folder, the hash of its engine or else ""."""
+    findings: tuple[EngineRecord, ...] = ()
+    """Of the model's engines, past and present."""
     plans: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each version of `engines`, the different files among which Triton chooses by its GPU."""
     with_onnx: frozenset[str] = frozenset()

@@ -7,6 +7,7 @@ mends a revert and finishes a change that a crash cut short.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from validator.core.text import versions_named
 from validator.quarantine.rules.mitigations import with_mitigation
 from validator.repository.config import ModelConfig
 from validator.repository.config.limits import with_limit, without_cache
@@ -63,7 +64,7 @@ def make_plan(
         )
         above = ensembles_above(model, members)
     affected = {*uncached, *(name for other in others for name in ensembles_above(other, members))}
-    changes_config = mitigation is not None and (mitigation.limit > 0 or mitigation.action == "fallback")
+    changes_config = mitigation is not None and (mitigation.limit > 0 or mitigation.action in ("fallback", "rollback"))
     targets = {name: source.current for name, source in sources.items()} | ({model: own.target} if own else {})
     planned, steps = [*above, *sorted(set(orphans).intersection(sources))], []
     for name in filter(planned.__contains__, with_members(planned, members)):
@@ -121,6 +122,12 @@ def _notes(own: Step, above: list[Step], mitigation: Mitigation | None) -> tuple
         notes.append(
             f"Clients keep their limit of {limit}: a Python model cuts their requests to {mitigation.limit} for a "
             f"copy of the engine, {mitigation.second_name}. That needs room in /dev/shm for the tensors under way."
+        )
+    if mitigation and mitigation.barred:
+        barred = versions_named(mitigation.barred_hashes)
+        notes.append(
+            f"Triton serves {versions_named(mitigation.hashes)} in place of {barred}. "
+            f"Requests that ask for {barred} by number will fail."
         )
     for step in (own, *above):
         if step.source.original.response_cache.enable and not step.target.response_cache.enable:

@@ -14,7 +14,7 @@ from validator.state.record import LIMITING, Desired, Key, Kind, Mitigation, Qua
 
 RETRY_SECONDS = 600
 BECAME_ENSEMBLE = "an ensemble has taken the engine's place"
-_STRENGTH: tuple[Kind, ...] = ("uncache", "cap", "split", "fallback", "unload")
+_STRENGTH: tuple[Kind, ...] = ("uncache", "cap", "split", "fallback", "rollback", "unload")
 _HOUR = 3600
 
 
@@ -34,7 +34,13 @@ def desired(
             return wanted
         # Without hashes, an engine that is now right at full size is taken for a new one.
         mended = proven and record.desired.had_fault and record.status.effect != "pending"
-        return "drop" if mended or len(unexcused) == len(standing) else "keep"
+        is_returning = record.applied.earlier and record.applied.earlier.barred
+        return "drop" if (mended or len(unexcused) == len(standing)) and not is_returning else "keep"
+    if record and record.barred:
+        # What is served beside a rollback cannot be capped, so it is rolled back as well.
+        if wanted := mitigation_for([result for result in standing if not is_barred(record, result)], settings):
+            return Mitigation(max(wanted.action, "rollback", key=_STRENGTH.index))
+        return "release" if proven else "keep"
     if record and record.held and proven:
         is_new = all_new(record, standing) if record.desired.engines else record.desired.had_fault
         if is_new or not record.desired.by_hand:
@@ -57,6 +63,10 @@ def mitigation_for(results: Sequence[ModelResult], settings: ModelSettings) -> M
     if action not in LIMITING:
         return Mitigation(action) if action else None
     return Mitigation(action, min((result.max_batch_size != 0 and result.cap) or 0 for result in divergent))
+
+
+def is_barred(record: Quarantine, result: ModelResult) -> bool:
+    return result.version in record.barred and result.engine_sha256 in (None, record.barred[result.version])
 
 
 def goes_further(wanted: Mitigation, current: Mitigation | None) -> bool:

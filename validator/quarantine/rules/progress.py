@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from validator.core.paths import url_of
+from validator.core.text import versions_named
 from validator.quarantine.rules.actions import SOON, Action, Done, Reject, Restart
 from validator.quarantine.rules.diff import Diff
 from validator.repository.config.marks import is_marked
@@ -39,7 +40,7 @@ def outcome(change: Diff, now: float) -> Iterator[Action | Done]:
     if applied.moved_out:
         yield pending(change, f"{', '.join(applied.moved_out.values())} cannot go back until every member is released.")
     spared = change.has_successor and record.held and not change.lagging
-    if change.obstacle and not change.by_override and (change.writes or change.lagging) and not spared:
+    if change.obstacle and not change.by_override and (change.unfinished or change.lagging) and not spared:
         yield pending(change, _instructions(change))
     if seen.mode == "offline":
         is_bucket = change.file and url_of(change.file.folder)
@@ -89,7 +90,7 @@ def _served(change: Diff) -> Status:
     if not (change.obstacle and record.mitigation):
         return Status("served", "", ensembles)
     if not (change.served and is_marked(change.served.config)):
-        return Status("served", f"Nothing is written, since {change.obstacle}." if change.writes else "", ensembles)
+        return Status("served", f"Nothing is written, since {change.obstacle}." if change.unfinished else "", ensembles)
     note = f"It is served by a config override, since {change.obstacle}."
     lost = [name for name in record.status.ensembles if name not in ensembles]
     if lost:
@@ -110,6 +111,8 @@ def _instructions(change: Diff) -> str:
     elif not change.record.mitigation:
         how = "Upload the configs without our edit" if url_of(change.file.folder) else "Make the files writable"
         what = f"{how} and release again"
+    elif change.versions.to_hide:
+        what = f"Take {versions_named(change.versions.to_hide)} off the disk"
     elif change.patches():
         upload = " to a copy and upload it" if url_of(change.file.folder) else ""
         what = f"Apply the patch that `triton-validator status --patch` prints{upload}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from validator.core.results import ModelResult, Verdict
+from validator.core.text import versions_named
 from validator.quarantine.rules import policy
 from validator.state.evidence import record_for, standing
 from validator.state.record import LIMITING, EngineRecord, Quarantine
@@ -55,6 +56,9 @@ def _under(record: Quarantine, result: ModelResult, is_new_engine: bool) -> Mode
         capped = f"Capped at {record.mitigation.limit}: {larger}"
         result = replace(result, capped_from=record.applied.original_limit or None)
         return result.remarking(capped) if result.cap else result
+    if record.barred:
+        instead = f"It is rolled back to {versions_named(record.mitigation.hashes)}"
+        return result.remarking(instead) if policy.is_barred(record, result) else result
     return result.remarking(
         "Its ONNX source is served instead" if record.action == "fallback" else "It is out of service"
     )

@@ -175,7 +175,7 @@ def why_not_proven(snapshot: Snapshot) -> str | None:
     """For readiness once every fault is contained: each model must be served, and known to give right answers."""
     for view in snapshot.views:
         result, status = view.result, snapshot.quarantines.get(view.result.name)
-        if result.verdict.faulty and not view.engine and not (status and status.action == "fallback"):
+        if result.verdict.faulty and not view.engine and not (status and status.action in ("fallback", "rollback")):
             return f"{result.name} is {result.verdict}, and out of service"
         if result.verdict in (Verdict.SUSPECT, Verdict.INCONCLUSIVE):
             return _describe(result)
@@ -238,7 +238,8 @@ def _outdated(reading: _Reading, names: Set[str], settings: Settings) -> Iterato
             if (cached, version) in counters and reading.config(cached, version).response_cache.enable:
                 yield name, f"may have a faulty engine's answers in the response cache of {cached}"
     for key, model in served.items():
-        if why := _why_outdated(model, views.get(key), counters, settings) or _other_on_disk(model, served, settings):
+        why = _why_outdated(model, views.get(key), counters, settings)
+        if why := why or _other_on_disk(model, served, views, settings):
             yield model.name, f"version {model.version} {why}"
 
 
@@ -266,12 +267,20 @@ def _is_behind_its_plan(model: ServedModel, settings: Settings) -> bool:
     return own not in (None, copied)
 
 
-def _other_on_disk(model: ServedModel, served: Mapping[VersionKey, ServedModel], settings: Settings) -> str | None:
+def _other_on_disk(
+    model: ServedModel,
+    served: Mapping[VersionKey, ServedModel],
+    views: Mapping[VersionKey, ModelView],
+    settings: Settings,
+) -> str | None:
     folder = model_folder(settings.repository, model.name)
     if folder is None or under_mark(model.config).version_policy.HasField("specific"):
         return None
     for newest in versions_on_disk(folder)[-1:]:
         if (model.name, newest) not in served:
+            known = views.get((model.name, newest))
+            if known and known.result.engine_sha256 == engine_sha256(engine_files(folder, model.config, newest)):
+                return None  # It has a verdict, as when it was rolled back.
             age = "older" if int(newest) > int(model.version) else "newer"
             return f"is {age} than version {newest} on disk, which Triton has not loaded yet"
     return None

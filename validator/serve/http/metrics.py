@@ -47,6 +47,7 @@ class FaultLabeller:
         self._settled = settled = {key: known.get(key) or (_error(view.result), remedy) for key, view in faults.items()}
         for key, view in faults.items():
             status, (error, remedy) = snapshot.quarantines.get(view.result.name), settled[key]
+            remedy = "rollback" if view.can_roll_back else remedy
             if view.result.unproven and view.served_batch_size == view.result.safe_batch_size:
                 remedy = "reference"
             ensembles = {*(view.engine.ensembles if view.engine else ()), *(status.ensembles if status else ())}

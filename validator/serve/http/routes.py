@@ -18,6 +18,7 @@ from validator.core.results import Report
 from validator.core.results_json import report_json
 from validator.core.settings import Settings
 from validator.repository.config import ModelConfig
+from validator.repository.config.marks import is_marked
 from validator.repository.config.traits import uses_tensorrt
 from validator.serve.http.gate import Decision, Gate, Question, why_not_proven
 from validator.serve.http.metrics import FaultLabeller, registry_for
@@ -71,6 +72,8 @@ class RestartWatch:
 def _holds(mitigation: Mitigation, served: ModelConfig | None) -> bool:
     if served is None or mitigation.action == "unload":
         return served is None and mitigation.action == "unload"
+    if mitigation.barred:
+        return is_marked(served)
     return not uses_tensorrt(served) if mitigation.action == "fallback" else mitigation.allows(served.max_batch_size)
 
 

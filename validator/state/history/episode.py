@@ -55,11 +55,15 @@ class Episode:
     ended_at: float | None = None
     most_exposed: int = 0
     """Another process's probes may come off the count, and a counter must not fall."""
+    demands: str = ""
+    """Those of the engine's own latest load."""
+    healthy_under: tuple[str, int] = ("", 0)
+    """The demands and the batch limit at `last_healthy_at`."""
 
     def reloaded(self, load: Load) -> Episode:
         earlier = self._plus(self.load.ended(load.seen_at))
         episode = replace(self, load=load, earlier=earlier, is_tensorrt=self.is_tensorrt or load.is_tensorrt)
-        return episode.served(load.seen_at)
+        return replace(episode, demands=load.demands or self.demands).served(load.seen_at)
 
     def served(self, at: float) -> Episode:
         return self.logged(Event(at, "fallback" if self.has_fallback else "engine", self.load.engine_limit))
@@ -79,8 +83,10 @@ class Episode:
             return replace(self, result=result, detected_at=self.detected_at or result.finished_at or now)
         if self.is_faulty:
             return self
-        is_right = result.verdict is Verdict.HEALTHY and not result.capped_from
-        return replace(self, result=result, last_healthy_at=result.finished_at if is_right else self.last_healthy_at)
+        if result.verdict is not Verdict.HEALTHY or result.capped_from:
+            return replace(self, result=result)
+        under = self.demands, result.max_batch_size or 0
+        return replace(self, result=result, last_healthy_at=result.finished_at, healthy_under=under)
 
     def less(self, probes: Mapping[int, Usage]) -> Episode:
         """Without the probes of another process, by `engine_limit`, which were taken for clients'."""
@@ -95,6 +101,12 @@ class Episode:
     @property
     def is_faulty(self) -> bool:
         return self.result is not None and self.result.verdict.faulty
+
+    @property
+    def is_trusted(self) -> bool:
+        """It was seen healthy, and nothing has come up against it since."""
+        is_in_doubt = self.result is not None and self.result.verdict is Verdict.SUSPECT
+        return self.last_healthy_at is not None and self.safe_size is None and not is_in_doubt
 
     @property
     def safe_size(self) -> int | None:

@@ -12,10 +12,12 @@ from typing import Protocol
 from validator.core.errors import Refused, TritonUnreachable
 from validator.core.impact import CapImpact
 from validator.core.results import ModelResult, Verdict
+from validator.repository.config.demands import demands_of
 from validator.repository.config.splitting import engine_behind, piece_size
 from validator.repository.config.traits import ensembles_above, queue_policy, uses_tensorrt
 from validator.state.history.episode import Episode, Event, bounded, identified
 from validator.state.history.usage import Load, Usage, cap_impact
+from validator.state.record import Quarantine
 from validator.triton.configs import ServedConfigs, unless_refused
 from validator.triton.server import TritonServer
 from validator.triton.statistics import Sent, Statistics
@@ -147,8 +149,10 @@ class Recorder:
         """One that never ran has no counters to reset, so it takes `reread_config` to notice its reload."""
         with self._lock, unless_refused():
             # The config first: if it is a new one, so are the statistics.
-            served = self._model(model).served
-            loads = {each.version: self._new_load(model, each.version) for each in served if reread_config}
+            served, loads = self._model(model).served, {}
+            for each in served if reread_config else ():
+                with unless_refused():  # Another version may have taken its place.
+                    loads[each.version] = self._new_load(model, each.version)
             asked_at = time.monotonic()
             if readings := self._server.statistics(model):
                 self._take(model, readings, asked_at, loads)
@@ -211,12 +215,13 @@ class Recorder:
                         episode = replace(episode, detected_at=since)  # The record is younger than the finding.
                     own.put(before, *ended, episode.judged(replace(result, evidence=None, measurements=()), now))
 
-    def distrust(self, model: str, above: int) -> None:
+    def distrust(self, record: Quarantine) -> None:
         """For a quarantine by hand, where no verdict says which sizes are safe."""
         with self._lock:
-            for each in () if (own := self._model(model)).is_suspect else own.served:
-                own.put(each, replace(each, kept_size=above))
-            self.note_quarantine(model)
+            for each in () if (own := self._model(record.model)).is_suspect else own.served:
+                if record.desired.wanted.action != "rollback" or each.version in record.barred:
+                    own.put(each, replace(each, kept_size=record.desired.wanted.limit))
+            self.note_quarantine(record.model)
 
     def note_quarantine(self, model: str) -> None:
         with self._lock:
@@ -325,7 +330,9 @@ class Recorder:
     def _new_load(self, name: str, version: str) -> Load:
         config = self._server.config(name, version)
         load = Load(config.max_batch_size, uses_tensorrt(config), queue_policy(config).merges, time.time())
-        return replace(load, is_splitter=True, piece_size=piece_size(config)) if engine_behind(config) else load
+        if engine_behind(config):
+            return replace(load, is_splitter=True, piece_size=piece_size(config))
+        return replace(load, demands=demands_of(config)) if load.is_tensorrt else load
 
     def _save(self, name: str, always: bool = False) -> None:
         if self._archive is None or (model := self._models.get(name)) is None:

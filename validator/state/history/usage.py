@@ -80,6 +80,8 @@ class Load:
     """When we, and when clients, were last seen to send."""
     piece_size: int = 1
     """Of a splitter."""
+    demands: str = ""
+    """What its config asks of the engine, unless something else answers in the engine's place."""
 
     @property
     def engine_limit(self) -> int:
