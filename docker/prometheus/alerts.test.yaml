@@ -228,7 +228,7 @@ tests:
       - alertname: TritonValidatorWrongEngine
         eval_time: 1m
         exp_alerts:
-          - exp_labels: {severity: critical, instance: a, model: m, version: "1", served_batch_size: "8", error: 25%, ensembles: outer}
+          - exp_labels: {severity: critical, instance: a, model: m, version: "1", served_batch_size: "8", error: 25%, ensembles: outer, remedy: split}
             exp_annotations:
               summary: A model gives wrong answers that no cap cures, and nothing contains it.
               description: >-
@@ -326,6 +326,98 @@ tests:
                 m version 1 on a is faulty and contained. Relative error: 93%. Ensembles affected: e.
                 Served batch size 2, safe batch size 2.
                 Its ONNX source answers in its place.
+              command: triton-validator status
+              incident: triton-validator incident -- 'm'
+              runbook: docs/runbook.md#tritonvalidatorfaultcontained
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorfaultcontained
+
+  - name: a wrong engine is offered a rollback where one would work
+    interval: 1m
+    input_series:
+      - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="wrong"}', values: 1x2}
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="1"}', values: 0x2}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m", version="1"}', values: 8x2}
+      - {series: 'triton_validator_contained{instance="a", model="m", version="1"}', values: 0x2}
+      - {series: 'triton_validator_fault_info{instance="a", model="m", version="1", remedy="rollback"}', values: 1x2}
+    alert_rule_test:
+      - alertname: TritonValidatorWrongEngine
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, model: m, version: "1", served_batch_size: "8", remedy: rollback}
+            exp_annotations:
+              summary: A model gives wrong answers that no cap cures, and nothing contains it.
+              description: >-
+                m version 1 on a is wrong. Served batch size 8, safe batch size none.
+                The command serves an earlier, healthy version instead.
+              command: triton-validator quarantine --action rollback -- 'm'
+              incident: triton-validator incident -- 'm'
+              runbook: docs/runbook.md#tritonvalidatorwrongengine
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorwrongengine
+
+  - name: so is a fault in batches
+    interval: 1m
+    input_series:
+      - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="batch_divergent"}', values: 1x2}
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="1"}', values: 2x2}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m", version="1"}', values: 8x2}
+      - {series: 'triton_validator_contained{instance="a", model="m", version="1"}', values: 0x2}
+      - {series: 'triton_validator_fault_info{instance="a", model="m", version="1", remedy="rollback"}', values: 1x2}
+    alert_rule_test:
+      - alertname: TritonValidatorBatchDivergence
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, model: m, version: "1", served_batch_size: "8", remedy: rollback}
+            exp_annotations:
+              summary: A model gives wrong answers in batches, and nothing contains it.
+              description: >-
+                m version 1 on a is wrong in batches. Served batch size 8, safe batch size 2.
+                A cap refuses larger requests; quarantine --action rollback serves an earlier, healthy version instead.
+              command: triton-validator quarantine --max-batch-size 2 -- 'm'
+              incident: triton-validator incident -- 'm'
+              runbook: docs/runbook.md#tritonvalidatorbatchdivergence
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorbatchdivergence
+
+  - name: and a cap
+    interval: 1m
+    input_series:
+      - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="batch_divergent"}', values: 1x2}
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="1"}', values: 2x2}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m", version="1"}', values: 2x2}
+      - {series: 'triton_validator_contained{instance="a", model="m", version="1"}', values: 1x2}
+      - {series: 'triton_validator_fault_info{instance="a", model="m", version="1", action="cap", remedy="rollback"}', values: 1x2}
+    alert_rule_test:
+      - alertname: TritonValidatorFaultContained
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m, version: "1", served_batch_size: "2", action: cap, remedy: rollback}
+            exp_annotations:
+              summary: A faulty engine is in quarantine and needs replacing.
+              description: >-
+                m version 1 on a is faulty and contained. Served batch size 2, safe batch size 2. Triton refuses requests
+                above the served size. If clients send those, the command has an earlier, healthy version serve them.
+              command: triton-validator quarantine --action rollback -- 'm'
+              incident: triton-validator incident -- 'm'
+              runbook: docs/runbook.md#tritonvalidatorfaultcontained
+              runbook_url: http://127.0.0.1:8003/runbook#tritonvalidatorfaultcontained
+
+  - name: a rollback refuses nobody
+    interval: 1m
+    input_series:
+      - {series: 'triton_validator_verdict{instance="a", model="m", version="1", verdict="wrong"}', values: 1x2}
+      - {series: 'triton_validator_safe_batch_size{instance="a", model="m", version="1"}', values: 0x2}
+      - {series: 'triton_validator_served_batch_size{instance="a", model="m", version="1"}', values: 0x2}
+      - {series: 'triton_validator_contained{instance="a", model="m", version="1"}', values: 1x2}
+      - {series: 'triton_validator_fault_info{instance="a", model="m", version="1", action="rollback"}', values: 1x2}
+    alert_rule_test:
+      - alertname: TritonValidatorFaultContained
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m, version: "1", served_batch_size: "0", action: rollback}
+            exp_annotations:
+              summary: A faulty engine is in quarantine and needs replacing.
+              description: >-
+                m version 1 on a is faulty and contained. Served batch size 0, safe batch size none.
+                An earlier version answers in its place.
               command: triton-validator status
               incident: triton-validator incident -- 'm'
               runbook: docs/runbook.md#tritonvalidatorfaultcontained

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import real_engines
 from tests.support.product import NO_AUTO_COMPLETE, run_cli, wait_until
+from tests.support.sidecar import EAGER
 from tests.support.trained_engines import LIMIT, PRECISIONS, deploy, plan_of
 from validator.check.options import CheckOptions
 from validator.check.server import check_model
@@ -127,3 +128,18 @@ def test_an_error_of_five_percent_in_an_fp16_resnet_is_caught(tensorrt, tmp_path
             verdicts[percent] = checked(triton, tmp_path / "baseline")["verdict"]
     print(verdicts)
     assert (verdicts[1], verdicts[5]) == ("healthy", "wrong")
+
+
+def test_a_miscompiled_successor_is_rolled_back(faulty_compiler, tensorrt, tmp_path, start_triton, start_serve):
+    """The two networks have the same tensors."""
+    staged = built(tmp_path / "staged", "resnet50", "fp32", tensorrt) / "resnet50/1"
+    folder = built(tmp_path, "resnet18", "fp32", tensorrt) / "resnet18"
+    triton = start_triton("poll", *LOCAL_TRITON_ARGUMENTS, repository=folder.parent)
+    actions = {"on_wrong": "rollback", "on_batch_divergent": "rollback"}
+    serve = start_serve(triton.address, "--repository", folder.parent, **EAGER, defaults=actions)
+    serve.wait_for_verdict("resnet18", "healthy")
+    staged.rename(folder / "2")
+    wait_until(lambda: serve.metric("contained", model="resnet18", version="2"), 240)
+    assert serve.wait_for_verdict("resnet18", "healthy")["checks"][-1]["result"] == "passed"
+    assert (folder / "triton-validator-rolled-back-2").is_dir()
+    print(serve.log())

@@ -25,6 +25,7 @@ UNPINNED = {
     *("reason", "summary", "details", "unknown", "why", "purpose", "diff"),  # Wording.
     *("seed", "rows_sent", "busy_seconds", "cost", "versions", "exact", "uncertain_rows", "counted_at"),
     *("batch_divergence", "batch_limit", "reference_divergence", "reference_limit", "error", "limit", "result"),
+    *("baseline_divergence", "divergence"),
     *("sizes_confirmed", "sizes_wrong", "batch_sizes", "gaps", "unchecked", "started_at", "finished_at"),
 }
 """Only their presence is pinned."""

@@ -256,7 +256,7 @@ class Life(RuleBasedStateMachine):
 
     @rule(is_full=st.booleans())
     def fill_the_gpu(self, is_full):
-        """Then loads fail, and changes are rolled back."""
+        """Then loads fail, and changes are undone."""
         self.triton.is_full = is_full
 
     @rule(is_full=SELDOM)

@@ -105,7 +105,7 @@ class Refused(ValidatorError):
 
 
 class Rejected(Refused):
-    """A change cannot stand, and is rolled back."""
+    """A change cannot stand, and is undone."""
 
 
 class OtherEngine(Rejected):

@@ -230,10 +230,10 @@ class Operator:
         return Diff(record, change.seen, self._settings)
 
     def _withdraw(self, locked: LockedState, record: Quarantine, before: Quarantine | None) -> None:
-        """The operator has been told, so nothing of this change stays pending but a rollback under way."""
+        """The operator has been told, so nothing of this change stays pending but its undoing."""
         if before:
             record = replace(record, desired=before.desired).with_applied(obstacle=before.applied.obstacle)
-            # The rollback of a change that overtook a release also undoes that release.
+            # Undoing a change that overtook a release also undoes that release.
             locked.put(policy.attempting(record, None) if record.mitigation and not record.held else record)
         elif observe(record, locked.state, self._context).unfinished:
             locked.put(policy.released(record))

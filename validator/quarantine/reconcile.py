@@ -1,4 +1,4 @@
-"""Bring the repository and Triton in line with one record, and roll back what Triton rejects.
+"""Bring the repository and Triton in line with one record, and undo what Triton rejects.
 
 `serve` and the commands both come through here.
 """
@@ -92,7 +92,7 @@ def release(record: Quarantine, why: str, locked: LockedState, context: Context,
 
 
 def reconcile(record: Quarantine, locked: LockedState, context: Context, patient: bool = False) -> Reconciled:
-    """Raises `Rejected` after rolling back. With `patient`, it also waits for a Triton that may be polling."""
+    """Raises `Rejected` after undoing the change. With `patient`, it also waits for a Triton that may be polling."""
     if context.triton and not context.settings.dry_run:
         record = record.with_applied(explicit=context.triton.explicit)
     record = locked.put(replace(record, key=key_for(context.settings, record.model, record.key)))
@@ -100,7 +100,7 @@ def reconcile(record: Quarantine, locked: LockedState, context: Context, patient
         return _converge(record, locked, context, patient)
     except Rejected as rejection:
         if not context.settings.dry_run:
-            _roll_back(record, rejection, locked, context, patient)
+            _undo(record, rejection, locked, context, patient)
         raise
     except Refused as refusal:
         if (record := locked.saved(record)).status.effect == "pending":
@@ -108,10 +108,10 @@ def reconcile(record: Quarantine, locked: LockedState, context: Context, patient
         raise
 
 
-def _roll_back(record: Quarantine, rejection: Rejected, locked: LockedState, context: Context, patient: bool) -> None:
-    locked.audit(record.model, "roll back", str(rejection))
+def _undo(record: Quarantine, rejection: Rejected, locked: LockedState, context: Context, patient: bool) -> None:
+    locked.audit(record.model, "undo the change", str(rejection))
     was_releasing = record.is_releasing
-    record = policy.rolled_back(locked.saved(record), str(rejection), time.time())
+    record = policy.undone(locked.saved(record), str(rejection), time.time())
     if isinstance(rejection, OtherEngine) and rejection.model == record.model:
         unserved = observe(record, locked.state, context).engines.values()
         record = record.with_desired(engines=tuple(each for each in record.desired.engines if each not in unserved))
@@ -123,7 +123,7 @@ def _roll_back(record: Quarantine, rejection: Rejected, locked: LockedState, con
         if isinstance(rejection, _DidNotStart) and context.triton:
             record = _converge(record, locked, replace(context, triton=None), patient).record
             container = context.settings.restart_container
-            locked.audit(record.model, f"restart the container {container}", "it is rolled back")
+            locked.audit(record.model, f"restart the container {container}", "the change is undone")
             restart(context.settings, context.triton.server)
         _converge(record, locked, replace(context, may_be_new=False), patient)
     finally:

@@ -160,7 +160,7 @@ class QuarantineController:
                     item.unproven, context = item.loads, replace(context, may_be_new=False)
                 sync = Sync(name, self._engines.of(name), locked, context, self._recorder)
                 synced = sync.run(record, checked)
-            except Rejected:  # The rollback says why in the record, and when to try again.
+            except Rejected:  # The record says why, and when to try again.
                 item.checked = None
                 raise
             except Refused:

@@ -3,6 +3,7 @@ a dry run finds it:
     edited_files: []
     findings:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -24,6 +25,7 @@ a dry run finds it:
         needs_merge: false
         next_step: null
         pending: cap
+        previous: null
         provisional: false
         reference: null
         repository: /models
@@ -34,7 +36,7 @@ a dry run finds it:
         unproven: false
         verdict: batch_divergent
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines: {}
     released: {}
     schema: 1
@@ -60,6 +62,7 @@ a dry run finds it:
     partial: false
     quarantine: none
     result:
+      against_baseline: null
       agreement: null
       agreement_on: null
       at_fault: []
@@ -78,6 +81,7 @@ a dry run finds it:
       name: m
       needs_merge: false
       next_step: null
+      previous: null
       provisional: false
       reference: null
       safe_batch_size: 2
@@ -85,7 +89,7 @@ a dry run finds it:
       unproven: false
       verdict: batch_divergent
       version: '1'
-      (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+      (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     rows_by_batch_size:
       '1': 1
       '2': 2
@@ -103,6 +107,7 @@ a dry run finds it:
     left_out: []
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -122,6 +127,7 @@ a dry run finds it:
         name: m
         needs_merge: false
         next_step: null
+        previous: null
         provisional: false
         reference: null
         safe_batch_size: 2
@@ -130,7 +136,7 @@ a dry run finds it:
         unproven: false
         verdict: batch_divergent
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines:
       m:
         action: cap
@@ -148,6 +154,7 @@ a dry run finds it:
     decided: true
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -166,6 +173,7 @@ a dry run finds it:
         name: m
         needs_merge: false
         next_step: null
+        previous: null
         provisional: false
         reference: null
         safe_batch_size: 2
@@ -173,7 +181,7 @@ a dry run finds it:
         unproven: false
         verdict: batch_divergent
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     passed: false
     (also): reason
   /gate/strict: 412
@@ -369,6 +377,11 @@ it is loaded:
         capped_from: null
         contained: false
         engine_sha256: hash2
+        previous:
+          answers: changed
+          compared_at: (a time)
+          version: '1'
+          (also): divergence
         safe_batch_size: 8
         verdict: healthy
     quarantines:
@@ -379,6 +392,11 @@ it is loaded:
       m:
         capped_from: null
         engine_sha256: hash2
+        previous:
+          answers: changed
+          compared_at: (a time)
+          version: '1'
+          (also): divergence
         safe_batch_size: 8
         verdict: healthy
     passed: true
@@ -386,6 +404,8 @@ it is loaded:
   /metrics:
     exposed_rows_total model=m version=1: (gone)
     fault_info action=cap ensembles=outer error=* model=m remedy=split version=1: (gone)
+    answers_changed_timestamp_seconds model=m version=1: (a number)
+    baseline_divergence_ratio model=m version=1: (a number)
     contained model=m version=1: 0.0
     quarantine_reverts_total model=m: 0.0
     quarantined model=m: 0.0

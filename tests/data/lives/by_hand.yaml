@@ -31,6 +31,7 @@ check:
     partial: false
     quarantine: null
     result:
+      against_baseline: null
       agreement: null
       agreement_on: null
       at_fault: []
@@ -49,6 +50,7 @@ check:
       name: m
       needs_merge: false
       next_step: null
+      previous: null
       provisional: false
       reference: null
       safe_batch_size: 2
@@ -56,7 +58,7 @@ check:
       unproven: false
       verdict: batch_divergent
       version: '1'
-      (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+      (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     rows_by_batch_size:
       '2': 2
       '8': 8

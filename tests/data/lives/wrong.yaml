@@ -3,6 +3,7 @@ serve only alerts:
     edited_files: []
     findings:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -24,6 +25,7 @@ serve only alerts:
         needs_merge: false
         next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
         pending: null
+        previous: null
         provisional: false
         reference:
           onnx_path: /models/m/1/model.onnx
@@ -37,7 +39,7 @@ serve only alerts:
         unproven: false
         verdict: wrong
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines: {}
     released: {}
     schema: 1
@@ -63,6 +65,7 @@ serve only alerts:
     partial: false
     quarantine: none
     result:
+      against_baseline: null
       agreement: null
       agreement_on: null
       at_fault: []
@@ -81,6 +84,7 @@ serve only alerts:
       name: m
       needs_merge: false
       next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+      previous: null
       provisional: false
       reference:
         onnx_path: /models/m/1/model.onnx
@@ -91,7 +95,7 @@ serve only alerts:
       unproven: false
       verdict: wrong
       version: '1'
-      (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+      (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     rows_by_batch_size:
       '1': 1
       '4': 4
@@ -107,6 +111,7 @@ serve only alerts:
     left_out: []
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -126,6 +131,7 @@ serve only alerts:
         name: m
         needs_merge: false
         next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        previous: null
         provisional: false
         reference:
           onnx_path: /models/m/1/model.onnx
@@ -137,7 +143,7 @@ serve only alerts:
         unproven: false
         verdict: wrong
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines: {}
     schema: 1
     triton: triton:8001
@@ -147,6 +153,7 @@ serve only alerts:
     decided: true
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -165,6 +172,7 @@ serve only alerts:
         name: m
         needs_merge: false
         next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        previous: null
         provisional: false
         reference:
           onnx_path: /models/m/1/model.onnx
@@ -175,7 +183,7 @@ serve only alerts:
         unproven: false
         verdict: wrong
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     passed: false
     (also): reason
   /gate/strict: 412
@@ -402,6 +410,7 @@ serve starts with it unloaded:
     left_out: []
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -421,6 +430,7 @@ serve starts with it unloaded:
         name: m
         needs_merge: false
         next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        previous: null
         provisional: false
         reference:
           onnx_path: /models/m/1/model.onnx
@@ -432,7 +442,7 @@ serve starts with it unloaded:
         unproven: false
         verdict: wrong
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     quarantines:
       m:
         action: unload
@@ -451,6 +461,7 @@ serve starts with it unloaded:
     decided: true
     models:
       m:
+        against_baseline: null
         agreement: null
         agreement_on: null
         at_fault: []
@@ -469,6 +480,7 @@ serve starts with it unloaded:
         name: m
         needs_merge: false
         next_step: triton-validator repair /models/m/1/model.onnx --shape x:64 --max-batch-size 8 --name m --output repaired-m
+        previous: null
         provisional: false
         reference:
           onnx_path: /models/m/1/model.onnx
@@ -479,7 +491,7 @@ serve starts with it unloaded:
         unproven: false
         verdict: wrong
         version: '1'
-        (also): batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
+        (also): baseline_divergence batch_divergence batch_limit busy_seconds details finished_at gaps reason reference_divergence reference_limit rows_sent seed sizes_confirmed sizes_wrong started_at summary unchecked
     passed: false
     (also): reason
   /gate/strict: 412

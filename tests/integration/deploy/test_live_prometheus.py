@@ -105,7 +105,7 @@ def test_the_kubernetes_settings_cap_without_writing_the_repository(site):
 
 def test_the_rules_use_only_metrics_that_serve_exports(site):
     used = {name for rule in alert_rules() for name in re.findall(r"triton_validator_\w+", rule["expr"])}
-    assert used <= set(site.api("label/__name__/values"))
+    assert used <= {*site.api("label/__name__/values"), *site.api("metadata")}  # One may have no series yet.
 
 
 @pytest.mark.parametrize("title", PANELS)

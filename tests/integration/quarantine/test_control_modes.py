@@ -189,7 +189,7 @@ def write_fussy_model(repository):
     write_ensemble(repository, "outer", "m")
 
 
-def test_explicit_mode_rolls_back_what_triton_rejects(repository, start_triton, watch, online, state):
+def test_explicit_mode_undoes_what_triton_rejects(repository, start_triton, watch, online, state):
     write_fussy_model(repository)
     before = tree(repository)
     triton = start_triton("explicit", LOAD_ALL)
@@ -203,11 +203,11 @@ def test_explicit_mode_rolls_back_what_triton_rejects(repository, start_triton, 
             sidecar.look()
     assert (tree(repository), served(sidecar.server, "m", "outer")) == (before, [8, 8])
     assert sidecar.table.statuses()["m"].pending
-    assert "rolled back" in sidecar.table.statuses()["m"].detail
-    assert (state / "audit.jsonl").read_text().count('"roll back"') == 2
+    assert "undone" in sidecar.table.statuses()["m"].detail
+    assert (state / "audit.jsonl").read_text().count('"undo the change"') == 2
 
 
-def test_poll_mode_rolls_back_what_never_loads(repository, start_triton, online, monkeypatch):
+def test_poll_mode_undoes_what_never_loads(repository, start_triton, online, monkeypatch):
     write_fussy_model(repository)
     before = tree(repository)
     triton = start_triton("poll")
@@ -219,14 +219,14 @@ def test_poll_mode_rolls_back_what_never_loads(repository, start_triton, online,
         wait_until(lambda: served(server, "m", "outer") == [8, 8])
 
 
-def test_mode_none_rolls_back_what_failed_to_load_at_the_restart(repository, start_triton, watch):
+def test_mode_none_undoes_what_failed_to_load_at_the_restart(repository, start_triton, watch):
     write_fussy_model(repository)
     before, triton = tree(repository), start_triton("none", "--exit-on-error=false")
     watch(triton).observe("m", [result(repository)])
     sidecar = watch(triton.restart())
     sidecar.look()
     assert tree(repository) == before
-    assert "rolled back" in sidecar.table.statuses()["m"].detail
+    assert "undone" in sidecar.table.statuses()["m"].detail
 
 
 def test_a_named_config_is_edited_only_once_we_know_that_triton_reads_it(repository, start_triton, online):

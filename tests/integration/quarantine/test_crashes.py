@@ -163,6 +163,16 @@ def test_a_split_killed_at_each_step_refuses_no_client(repository, start_triton,
     assert point > 20
 
 
+def finish(m, sidecar, version):
+    def has_come_to(condition):
+        sidecar.look()
+        return condition()
+
+    wait_until(lambda: has_come_to(lambda: m.folders == ["1", "rolled-back-2" if version == 1 else "2"]))
+    m.settle(version)
+    wait_until(lambda: has_come_to(lambda: not sidecar.table.statuses()["m"].pending))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("mode", MODES)
@@ -181,9 +191,7 @@ def test_a_rollback_killed_at_each_step_loses_no_request(repository, start_trito
                 (sidecar := watch(m.triton, **m.settings)).look()
                 if sidecar.table.record("m") is None or sidecar.table.record("m").held != (version == 1):
                     assert command(*arguments)[0] in (0, 3)  # It died before it had recorded anything.
-                assert m.folders == (["1", "rolled-back-2"] if version == 1 else ["1", "2"])
-                m.settle(version)
-                wait_until(lambda sidecar=sidecar: sidecar.look() is None or not sidecar.table.statuses()["m"].pending)
+                finish(m, sidecar, version)
             assert tree(repository) == before
             if all(finished):
                 break

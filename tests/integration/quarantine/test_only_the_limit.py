@@ -251,7 +251,7 @@ def test_no_file_is_written_where_that_would_be_an_update_in_place(repository, t
     assert "in place" in sidecar.table.statuses()["m"].detail
 
 
-def test_nor_where_its_rollback_would_be_one(repository, start_triton, online, untouchable):
+def test_nor_where_its_undoing_would_be_one(repository, start_triton, online, untouchable):
     write_model(repository, "m", FAULTY, reference=False)
     code, output = online(start_triton("poll"), "quarantine", "m", "--control-mode", "poll")
     assert (code, "in place" in output, on_disk(repository, "m")) == (3, True, [8])

@@ -23,7 +23,7 @@ def is_up(server):
 
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-def test_a_restart_applies_the_cap_is_rate_limited_and_rolls_back_a_failed_start(repository, watch):
+def test_a_restart_applies_the_cap_is_rate_limited_and_undoes_a_failed_start(repository, watch):
     for name in "ab":
         write_model(repository, name, FAULTY)
     fussy = toy_config().replace("count: 1", 'count: 1 profile: "1"')

@@ -82,6 +82,10 @@ def test_a_dry_run_tells_the_alerts_the_error_and_the_ensembles(serve):
 
 def test_the_page_lists_exactly_the_metrics_and_labels_that_are_exported(serve):
     exported = {s.name: set(s.labels) for s in serve.samples() if s.name.startswith("triton_validator_")}
+    # These need a second engine, and are in the tests of remembered answers.
+    for name in ("baseline_divergence_ratio", "answers_changed_timestamp_seconds"):
+        assert f"# TYPE triton_validator_{name} " in serve.request("/metrics")[1]
+        exported[f"triton_validator_{name}"] = {"model", "version"}
     rows = re.findall(r"^\| `(triton_validator_\w+)` \|([^|]*)\|", PAGE, re.MULTILINE)
     assert {name: set(re.findall(r"`(\w+)`", labels)) for name, labels in rows} == exported
 

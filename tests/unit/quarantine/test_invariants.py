@@ -22,8 +22,8 @@ HARD_SEQUENCES = {
         life.start("explicit", "split"),
         life.deploy("bad", new_version=True, with_config=True, load=True, then="serve"),
     ),
-    # Nor because of a rollback that is over.
-    "old split after a rollback": lambda life: (
+    # Nor because of an undo that is over.
+    "old split after an undo": lambda life: (
         life.start("explicit", "split", then="nothing"),
         life.deploy("bad", then="serve"),
         life.deploy("bad", load=True, then="serve"),
@@ -100,8 +100,8 @@ HARD_SEQUENCES = {
         life.load("m"),
         life.check(),
     ),
-    # A rollback that waits for a poll must be followed up at once.
-    "rollback under polling": lambda life: (
+    # An undo that waits for a poll must be followed up at once.
+    "undo under polling": lambda life: (
         life.start("poll", "cap", is_told=False),
         life.release("forget"),
         life.fill_the_gpu(True),
@@ -125,8 +125,8 @@ HARD_SEQUENCES = {
         life.quarantine("cap"),
         life.restart_sidecar(then="look"),
     ),
-    # A command that is rolled back must not erase why the sidecar's own change is pending.
-    "two rollbacks": lambda life: (
+    # A command that is undone must not erase why the sidecar's own change is pending.
+    "two undos": lambda life: (
         life.start("explicit", "fallback", then="nothing"),
         life.deploy("wrong", with_config=True, load=True),
         life.quarantine("cap"),
@@ -422,7 +422,7 @@ def test_an_override_that_a_full_gpu_kept_ends_once_there_is_room(life):
     assert (is_marked(life.triton.served["m"].config), life.served_engine()) == (False, (b"bad-0", 1))
 
 
-def test_a_release_whose_rollback_fails_too_waits_for_its_retry_and_blames_no_sound_engine(life):
+def test_a_release_whose_undoing_fails_too_waits_for_its_retry_and_blames_no_sound_engine(life):
     life.start("explicit", "cap")
     life.deploy("good", load=True, then="look")
     life.edit_config("dynamic_batching {{ max_queue_delay_microseconds: {} }}", then="look")

@@ -131,7 +131,7 @@ def _override(action: do.Override, change: Diff, locked: LockedState, triton: Tr
 
 @contextmanager
 def _undoable(locked: LockedState, record: Quarantine, optional: bool = False) -> Iterator[None]:
-    """Only a new change is rolled back. One that Triton has served before is tried again later."""
+    """Only a new change is undone. One that Triton has served before is tried again later."""
     try:
         yield
     except Rejected as rejection:

@@ -149,7 +149,7 @@ class WriteConfig(_Changing):
     edit: Edit = field(compare=False)
 
     def intent(self, record: Quarantine, now: float) -> Quarantine:
-        # A rollback, which leaves an obstacle, is not rolled back in turn.
+        # The undoing of a change, which leaves an obstacle, is not undone in turn.
         trying = record.applied.trying or (self.model == record.model and not record.applied.obstacle)
         return record.with_applied(changed_at=now, trying=trying)
 

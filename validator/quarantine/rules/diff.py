@@ -235,13 +235,13 @@ class Diff:
             yield self.unseen_ensemble
 
     def _would_update_in_place(self) -> bool:
-        """A new file that says what is served already does, as after a rollback, unless the versions are new too."""
+        """A new file that says what is served already does, as after an undo, unless the versions are new too."""
         own = self.on_disk.own
         if not (own and self.file and self.served) or self.file.touchable or self.seen.mode == "none":
             return False
-        could_be_rolled_back = self.seen.mode == "poll" and self.record.mitigation is not None
+        could_be_undone = self.seen.mode == "poll" and self.record.mitigation is not None
         says_the_same = not self.lags(own) and not is_marked(self.served.config)
-        return self.model in self.unfinished and (says_the_same or could_be_rolled_back)
+        return self.model in self.unfinished and (says_the_same or could_be_undone)
 
 
 def hashes_of(engines: Engines) -> set[str]:

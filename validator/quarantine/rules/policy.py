@@ -151,8 +151,8 @@ def without_caches(record: Quarantine, stale: Stale, engines: Iterable[str], why
     return record.with_desired(wanted=Mitigation("uncache", stale=stale), engines=tuple(sorted(engines)))
 
 
-def rolled_back(record: Quarantine, why: str, now: float) -> Quarantine:
-    obstacle = f"{why}; so it was rolled back." if record.held else ""
+def undone(record: Quarantine, why: str, now: float) -> Quarantine:
+    obstacle = f"{why}; so it was undone." if record.held else ""
     # After a check of the served engine, going back would quarantine a sound one.
     earlier = None if record.is_only_cache and not record.desired.proven else record.applied.earlier
     back = record.with_applied(mitigation=earlier, earlier=None, trying=False)

@@ -55,9 +55,10 @@ groups:
         {{ . }}.{{ end }} Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $values.A.Value
         "none" }}. {{- if $values.A.Value }}{{ if eq $labels.remedy "patch" }} The validator cannot cap it here,
         so deploy the patch that the command prints.{{ else if eq $labels.remedy "split" }} A cap refuses larger
-        requests; with --action split they are served in parts.{{ else if eq $labels.remedy "reference" }} The cap
-        is unproven: single rows may be the wrong ones. Give it a reference, and run the command.{{ end }}{{ end
-        }}'
+        requests; with --action split they are served in parts.{{ else if eq $labels.remedy "rollback" }} A cap
+        refuses larger requests; quarantine --action rollback serves an earlier, healthy version instead. {{- else
+        if eq $labels.remedy "reference" }} The cap is unproven: single rows may be the wrong ones. Give it a reference,
+        and run the command.{{ end }}{{ end }}'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if or
         (not $values.A.Value) (eq $labels.remedy "reference") }}check --model=''{{ or $labels.model "" | reReplaceAll
@@ -90,7 +91,7 @@ groups:
             * ignoring (served_batch_size) group_left (served_batch_size)
               count_values without () ("served_batch_size", triton_validator_served_batch_size)
             * ignoring (served_batch_size, error, ensembles, action, remedy)
-              group_left (error, ensembles) (
+              group_left (error, ensembles, remedy) (
                 topk without (error, ensembles, action, remedy) (1, triton_validator_fault_info)
                 or ignoring (error, ensembles, action, remedy) triton_validator_safe_batch_size >= bool 0
               ),
@@ -116,10 +117,12 @@ groups:
       description: '{{ $labels.model }} version {{ $labels.version }} on {{ $labels.instance }} is wrong.{{ with
         $labels.error }} Relative error: {{ . }}.{{ end }}{{ with $labels.ensembles }} Ensembles affected: {{ .
         }}.{{ end }} Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $values.A.Value "none"
-        }}.'
+        }}. {{- if eq $labels.remedy "rollback" }} The command serves an earlier, healthy version instead.{{ end
+        }}'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
-        -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator check --model=''{{
-        or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
+        -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if eq
+        $labels.remedy "rollback" }}quarantine --action rollback -- {{ else }}check --model={{ end -}} ''{{ or $labels.model
+        "" | reReplaceAll "''" "''\\''''" }}'''
       incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
         -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
@@ -173,13 +176,15 @@ groups:
         with $labels.error }} Relative error: {{ . }}.{{ end }}{{ with $labels.ensembles }} Ensembles affected:
         {{ . }}.{{ end }} Served batch size {{ $labels.served_batch_size }}, safe batch size {{ or $values.A.Value
         "none" }}. {{ if eq $labels.action "split" }}Larger requests are split and answered. {{- else if eq $labels.action
-        "fallback" }}Its ONNX source answers in its place. {{- else }}Triton refuses requests above the served size.{{
-        end }} {{- if and (eq $labels.action "cap") (eq $labels.remedy "split") }} If clients send those, the command
-        has them served in parts.{{ end }}'
+        "fallback" }}Its ONNX source answers in its place. {{- else if eq $labels.action "rollback" }}An earlier
+        version answers in its place. {{- else }}Triton refuses requests above the served size.{{ end }} {{- if
+        and (eq $labels.action "cap") (eq $labels.remedy "split") }} If clients send those, the command has them
+        served in parts.{{ else if and (eq $labels.action "cap") (eq $labels.remedy "rollback") }} If clients send
+        those, the command has an earlier, healthy version serve them.{{ end }}'
       command: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator {{ if and
-        (eq $labels.action "cap") (eq $labels.remedy "split") }}quarantine --action split -- ''{{ or $labels.model
-        "" | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
+        (eq $labels.action "cap") (eq $labels.remedy "split" "rollback") }}quarantine --action {{ $labels.remedy
+        }} -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}''{{ else }}status{{ end }}'
       incident: '{{ with $labels.pod }}kubectl exec --namespace {{ $labels.namespace }} {{ . }} --container validator
         -- {{ else }}{{ with $labels.container }}docker exec {{ . }} {{ end }}{{ end }}triton-validator incident
         -- ''{{ or $labels.model "" | reReplaceAll "''" "''\\''''" }}'''
