@@ -54,7 +54,9 @@ def recalled(triton, recall):
     with TritonServer(settings := Settings(triton=triton.address)) as server:
         (model,) = discover(server, settings).targets
         result = check_model(server, settings, model, CheckOptions(recall=recall, seconds=0))
-    print(f"{triton.repository}: {result.previous!r} {result.checks[-1]}", flush=True)
+    print(
+        f"{triton.repository}: {result.previous!r} {result.checks[-1]}\n{result.verdict}: {result.reason}", flush=True
+    )
     return result
 
 
@@ -141,5 +143,5 @@ def test_a_miscompiled_successor_is_rolled_back(faulty_compiler, tensorrt, tmp_p
     staged.rename(folder / "2")
     wait_until(lambda: serve.metric("contained", model="resnet18", version="2"), 240)
     assert serve.wait_for_verdict("resnet18", "healthy")["checks"][-1]["result"] == "passed"
-    assert (folder / "triton-validator-rolled-back-2").is_dir()
+    assert (folder / "1/triton-validator-rolled-back-2").is_dir()
     print(serve.log())

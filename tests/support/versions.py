@@ -62,7 +62,8 @@ class Deployed:
 
     @property
     def folders(self):
-        return sorted(path.name.replace("triton-validator-", "") for path in self.folder.iterdir() if path.is_dir())
+        paths = (*self.folder.glob("*/"), *self.folder.glob("*/triton-validator-*"))
+        return sorted(path.name.replace("triton-validator-", "") for path in paths if path.is_dir())
 
     def answer(self):
         with tritonclient.grpc.InferenceServerClient(self.triton.address) as client:

@@ -19,7 +19,7 @@ from validator.state.history.episode import Episode, Event, by_interest
 from validator.state.history.files import histories, same_triton
 from validator.state.history.usage import Usage, callers_of
 from validator.state.record import LIMITING, EngineRecord, Key, Quarantine, State
-from validator.state.status import belonging_to, status_of
+from validator.state.status import belonging_to, status_of, where_it_lies
 from validator.state.store import FORGET, Store, timestamp
 
 _MOST_CHANGES = 40
@@ -86,7 +86,7 @@ def _is_enough(record: Quarantine | None, episode: Episode) -> bool:
         return False
     mitigation = record.mitigation or record.desired.wanted
     if mitigation.action == "rollback":
-        return episode.version in record.barred
+        return episode.version in record.barred if episode.version else bool(record.barred)
     return mitigation.action not in LIMITING or not episode.is_unsafe(mitigation.limit)
 
 
@@ -379,7 +379,7 @@ class _Story:
         ):
             yield from self._ways_to_contain()
         if result and result.next_step and state in ("exposed", "contained"):
-            yield Command("Build a right engine", result.next_step)
+            yield Command("Build a right engine", where_it_lies(result).next_step or "")
         if held and state != "exposed":
             where = ["--repository", shown(self.key.repository)] if self.key.repository else []
             if record and record.mitigation and record.action != "unload" and not record.mitigation.needs_files:

@@ -177,8 +177,8 @@ class Operator:
             wanted = replace(wanted, limit=(current and current.limit) or 1)
         if current and current.action in LIMITING and current.limit < wanted.limit:
             raise Refused(f"{model} is already capped at {current.limit}; to raise that, release it first")
-        if current and current.barred and wanted.action not in ("rollback", "unload"):
-            raise Refused(f"{model} has a {current}; release it first, or use `rollback` again or `unload`")
+        if before and policy.ends_rollback(before, wanted) and (back := self._would_return(before, state)):
+            raise Refused(f"a {wanted.action} would end the {current}, and serve {back} again; use `release` for that")
         asked = policy.wanting(before, key_for(self._settings, model), wanted, reason, time.time())
         faulty = [each.sha256 for each in self._engines(state, model) if each.current]
         asked = policy.about(asked, faulty).with_desired(had_fault=asked.desired.had_fault or bool(faulty))
@@ -207,9 +207,9 @@ class Operator:
         elif before.held and (force or forget):
             record = record.with_desired(versions=change.served.versions if change.served else ())
         elif before.held:
-            if back := observe(before, state, self._context).versions.would_return:
+            if back := self._would_return(before, state):
                 raise Refused(
-                    f"a release would serve {versions_named(back)} again. Deploy a newer version, or delete what was "
+                    f"a release would serve {back} again. Deploy a newer version, or delete what was "
                     "rolled back. Or pass --force, and accept its answers"
                 )
             if report is None:
@@ -228,6 +228,10 @@ class Operator:
                 asked = policy.without_caches(proven, stale, record.desired.proven, _PROVEN, time.time())
                 return prepare(asked, state, self._context)
         return Diff(record, change.seen, self._settings)
+
+    def _would_return(self, record: Quarantine, state: State) -> str:
+        back = record.barred and observe(record, state, self._context).versions.would_return
+        return versions_named(back) if back else ""
 
     def _withdraw(self, locked: LockedState, record: Quarantine, before: Quarantine | None) -> None:
         """The operator has been told, so nothing of this change stays pending but its undoing."""
@@ -248,6 +252,10 @@ class Operator:
         limit, was = own.target.max_batch_size if own else 0, record.applied.original_limit
         if not record.held and 0 < limit < was:
             notes.append(f"max_batch_size stays at {limit}, not {was}: that value is not our edit.")
+        if not record.held and (earlier := planned.record.applied.earlier) and earlier.barred:
+            notes.append(
+                f"This ends the rollback from {versions_named(earlier.barred_hashes)}, which can be served again."
+            )
         if planned.seen.doubted and not record.held and not record.desired.proven:
             notes.append("The plan on disk is not the one that was found faulty, and it is the one that Triton loads.")
         if now is None and planned.obstacle:

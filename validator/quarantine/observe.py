@@ -8,7 +8,7 @@ from pathlib import Path
 from validator.core.errors import BucketOutage
 from validator.core.files import stamp
 from validator.core.settings import Settings
-from validator.quarantine.effects.rollback import engines_on_disk
+from validator.quarantine.effects.rollback import with_versions
 from validator.quarantine.effects.triton import TritonControl
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules.diff import Diff
@@ -81,11 +81,10 @@ def observe(record: Quarantine, state: State, context: Context) -> Diff:
         faults = (each.result for each in findings if each.current)
         moved_on = any(f.version in served and f.engine_sha256 not in (None, served_engines[f.version]) for f in faults)
         seen = replace(
-            seen,
+            with_versions(seen, file, record.mitigation),
             engines=engines,
             plans={version: _distinct(engine_files(file.folder, on_disk, version)) for version in engines},
             served_engines=served_engines,
-            on_disk=engines_on_disk(file, record.mitigation),
             findings=findings,
             with_onnx=frozenset(v for v in file.versions if onnx_name and (file.folder / v / onnx_name).exists()),
             doubted=moved_on and context.is_replaced is None,

@@ -17,6 +17,7 @@ from validator.quarantine.reconcile import apply, prepare, reconcile, release, w
 from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.policy import stale_caches
+from validator.quarantine.rules.versions import Versions
 from validator.repository.files import model_folder, versions_on_disk
 from validator.state.history.recorder import Recorder
 from validator.state.keys import key_for
@@ -78,6 +79,8 @@ class Sync:
         name, verdicts, faults = self._name, checked.verdicts, [engine.result for engine in self._engines]
         wanted = policy.desired(record, verdicts, self._settings.for_model(name), faults)
         if isinstance(wanted, Mitigation):
+            if record and policy.ends_rollback(record, wanted) and self._versions(record).would_return:
+                wanted = Mitigation("rollback")
             asked = policy.wanting_for(record, key_for(self._settings, name), wanted, verdicts, time.time())
             if not self._settings.dry_run:
                 return self._tighten(asked, record)
@@ -85,10 +88,12 @@ class Sync:
         if record and wanted == "drop":
             self._locked.audit(name, "forget the forced release", "another engine is served")
             self._locked.drop(record)
-        elif record and wanted == "release" and (not record.barred or self._is_superseded(record)):
+        elif record and wanted == "release" and (not record.barred or self._versions(record).is_superseded):
             return self._release(record, "the engine now served is right at full size", checked.spoilt)
         elif record and wanted == "undo":
             return self._end(record, "the engine is wrong under the cap too, so the cap only refuses clients")
+        elif record and record.barred:  # Whatever else was refused is no longer called for.
+            return self._keep(record.with_desired(wanted=Mitigation("rollback")).with_applied(obstacle=""))
         elif record:
             return self._keep(policy.blaming(record, verdicts, checked.is_final, faults) if record.held else record)
         if not checked.spoilt or any(each.verdict.faulty for each in verdicts):
@@ -109,8 +114,8 @@ class Sync:
                 return [*(change.record.mitigation or wanted).hashes][-1]
         return ""
 
-    def _is_superseded(self, record: Quarantine) -> bool:
-        return observe(record, self._locked.state, self._context).versions.is_superseded
+    def _versions(self, record: Quarantine) -> Versions:
+        return observe(record, self._locked.state, self._context).versions
 
     def _without_check(self, record: Quarantine) -> Synced:
         """An ensemble in the engine's place gets no check under this name, and a cache's new version needs none."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from validator.core.errors import UsageError
 from validator.core.settings import Settings
-from validator.repository.files import matching_version, model_folder, subfolders_of, versions_on_disk
+from validator.repository.files import matching_version, model_folder, subfolders_of, version_folder, versions_on_disk
 
 FILE_NAME = "baseline.npz"
 
@@ -35,7 +35,7 @@ def named_baseline(settings: Settings, name: str, version: str, served: Sequence
 def own_baseline(settings: Settings, name: str, version: str) -> Path | None:
     """In the model's own version folder."""
     folder = model_folder(settings.repository, name)
-    return path if folder and os.path.lexists(path := folder / version / FILE_NAME) else None
+    return path if folder and os.path.lexists(path := version_folder(folder, version) / FILE_NAME) else None
 
 
 def has_baseline(settings: Settings, name: str, version: str) -> bool:

@@ -18,8 +18,10 @@ _SHADOW_ENDINGS = ("_shadow", "_onnx", "_ort")
 _ENGINE_ENDINGS = ("_trt", "_tensorrt", "_plan")
 
 HIDDEN_PREFIX = "triton-validator-rolled-back-"
-"""Before a version folder's name, it has Triton pass the folder over. It sorts after the versions, since Triton
-guesses a model's backend from its first folder."""
+"""A rollback moves version 2 to this name plus `2`, inside the folder of the version that takes its place.
+
+Whoever deletes it there has Triton reload that version. Anywhere else in the model's folder, the deletion would have
+Triton update the model in place, which crashes its TensorRT backend."""
 
 ONE_DEPLOYMENT_SECONDS = 0.05
 """Files that changed this close together came together: no load was in between."""
@@ -70,9 +72,15 @@ def versions_on_disk(folder: Path) -> list[str]:
         return []
 
 
-def hidden_versions(folder: Path) -> tuple[str, ...]:
-    names = (path.name.removeprefix(HIDDEN_PREFIX) for path in folder.glob(f"{HIDDEN_PREFIX}*"))
-    return tuple(sorted((name for name in names if name.isascii() and name.isdecimal()), key=int))
+def hidden_versions(folder: Path) -> dict[str, Path]:
+    found = {path.name.removeprefix(HIDDEN_PREFIX): path for path in folder.glob(f"*/{HIDDEN_PREFIX}*")}
+    return {name: path for name, path in found.items() if name.isascii() and name.isdecimal()}
+
+
+def version_folder(folder: Path, version: str) -> Path:
+    """Triton may still serve a version that a rollback has moved."""
+    home = folder / version
+    return home if os.path.lexists(home) else hidden_versions(folder).get(version, home)
 
 
 def versions_to_serve(folder: Path, config: ModelConfig) -> list[str]:
@@ -106,7 +114,8 @@ def chosen_by_policy(present: list[int], config: ModelConfig) -> list[int]:
 def engine_files(folder: Path | None, config: ModelConfig, version: str) -> tuple[Path, ...]:
     """Each file that Triton may have opened. `cc_model_filenames` chooses by a GPU that no call reveals."""
     names = dict.fromkeys([*sorted(config.cc_model_filenames.values()), model_file_name(config)])
-    return tuple(filter(None, (existing_file(folder / version / name) for name in names))) if folder else ()
+    home = folder and version_folder(folder, version)
+    return tuple(filter(None, (existing_file(home / name) for name in names))) if home else ()
 
 
 def engine_sha256(files: Sequence[Path]) -> str | None:
@@ -147,7 +156,7 @@ def onnx_file(settings: Settings, name: str, version: str) -> Path | None:
         file_name = model_file_name(config) if is_onnx(config) else "model.onnx"
     except (ConfigError, OSError):
         file_name = "model.onnx"
-    return existing_file(folder / version / file_name)
+    return existing_file(version_folder(folder, version) / file_name)
 
 
 def _sibling_file(settings: Settings, sibling: str, version: str, newest: bool) -> Path | None:

@@ -226,15 +226,22 @@ def _open(
             raise ReferenceUnusable("`reference` names the model itself; name its ONNX source or another version")
         if named.is_namesake:
             return _Namesake(host, own, request_byte_limit(settings.max_request_bytes))
-        return _shadow(host, own, settings, path, file)
+        if _is_served_from(own, path):
+            return _shadow(host, own, settings, path, file)
     # A sibling that Triton already holds costs no more GPU memory, unlike our own copy of its file.
-    if not (named or onnx_file(settings, name, version)) and (shadow := sibling_shadow(server, name, version)):
+    shadow = None if named or onnx_file(settings, name, version) else sibling_shadow(server, name, version)
+    if shadow and _is_served_from(shadow, path):
         return _shadow(server, shadow, settings, path, file)
     if path and not os.access(path, os.R_OK):
         raise ReferenceUnusable(f"{shown(path)} is missing or cannot be read; correct `reference`, or mount it")
     with suppress(TritonError):  # Only a private copy may be served, under another name.
         return file and as_served(file, server.config(name, version))
     return file
+
+
+def _is_served_from(shadow: ServedModel, path: Path | None) -> bool:
+    """Otherwise the disk has a version of the shadow that fits the engine better than the one that is served."""
+    return path is None or shadow.version in (path.parent.name, path.parent.parent.name)
 
 
 def _without_default(settings: Settings) -> Settings:

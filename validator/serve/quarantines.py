@@ -16,7 +16,7 @@ from validator.repository.config.traits import uses_tensorrt
 from validator.serve.loads import LoadTracker
 from validator.serve.records import EngineRecords
 from validator.state.record import Inaction, Quarantine, State
-from validator.state.status import QuarantineStatus, belonging_to, status_of
+from validator.state.status import QuarantineStatus, belonging_to, status_of, where_it_lies
 from validator.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class QuarantineTable:
         """The faults of the engines that a rollback keeps out of service."""
         record = self.record(name)
         barred = [each.result for each in self.engines.of(name) if record and policy.is_barred(record, each.result)]
-        return self.describe(name, barred)
+        return tuple(map(where_it_lies, self.describe(name, barred)))
 
     def statuses(self) -> Mapping[str, QuarantineStatus]:
         statuses = {name: status_of(record) for name, record in self.records.items()}

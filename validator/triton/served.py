@@ -107,7 +107,7 @@ def discover(server: Source, settings: Settings, index: Sequence[IndexEntry] | N
             continue
         if entry.ready:
             found.append(_ready(server, settings, entry))
-        elif entry.name not in ready or _has_failed(entry):
+        elif entry.name not in ready or (_has_failed(entry) and _is_wanted(settings, entry)):
             found.append(_not_ready(settings, entry))
     return Inventory(
         tuple(item for item in found if isinstance(item, ServedModel)),
@@ -149,6 +149,12 @@ def _ready(server: Source, settings: Settings, entry: IndexEntry) -> ServedModel
 
 def _has_failed(entry: IndexEntry) -> bool:
     return bool(entry.reason) and not (entry.unloaded or entry.loading)
+
+
+def _is_wanted(settings: Settings, entry: IndexEntry) -> bool:
+    """Triton lists a version's failure for as long as it runs, even after a later load has passed that version over."""
+    folder = find_folder(settings.repository, entry.name, settings.model_config_name)
+    return not (folder and folder.versions and entry.version) or int(entry.version) in folder.versions
 
 
 def _not_ready(settings: Settings, entry: IndexEntry) -> ModelResult | None:

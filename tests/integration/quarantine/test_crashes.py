@@ -177,7 +177,7 @@ def finish(m, sidecar, version):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_rollback_killed_at_each_step_loses_no_request(repository, start_triton, require_start, watch, state, mode):
-    """The sidecar finishes whatever was recorded. The caches give it configs to write, as well as folders to rename."""
+    """The sidecar finishes whatever was recorded. The caches give it configs to write, as well as folders to move."""
     m = Deployed(repository, start_triton, state, mode, CACHED, CACHED)
     m.deploy(2, IN_BATCHES)
     before, release = tree(repository), ("release", "--all", "--force", *m.flags)

@@ -12,7 +12,7 @@ from tests.support.product import connect, wait_until
 from tests.support.quarantine import command, ensemble_config, losing_no_request, on_disk, tree
 from tests.support.sidecar import EAGER, replace_plan
 from tests.support.versions import AT_EVERY_SIZE, CACHED, IN_BATCHES, MODES, Deployed
-from validator.demo.toy_model import toy_config
+from validator.demo.toy_model import toy_config, toy_onnx
 
 ROLLING = {"on_wrong": "rollback", "on_batch_divergent": "rollback"}
 
@@ -48,12 +48,12 @@ def test_by_hand_it_serves_the_earlier_answers_and_a_release_restores_every_file
     assert (m.roll_back("--dry-run")[0], tree(repository)) == (0, before)
     with busy(m):
         code, output = m.roll_back()
-        assert (code, "serves version 1 in place of version 2" in output) == (3 if mode == "none" else 0, True)
+        assert (code, "from version 2 to version 1" in output) == (3 if mode == "none" else 0, True)
         m.settle(1)
         assert (m.roll_back()[0], m.served, m.folders) == (0, [1], ["1", "rolled-back-2"])
         np.testing.assert_array_equal(m.answer(), right)
         assert "a release would serve version 2 again" in m.run("release", "m")[1]
-        assert "has a rollback to version 1" in m.run("quarantine", "m")[1]
+        assert "would end the rollback to version 1" in m.run("quarantine", "m")[1]
         assert command("lint", repository)[0] == 0
         m.run("release", "m", "--force")
         m.settle(2)
@@ -74,6 +74,7 @@ def test_serve_rolls_back_each_faulty_version_until_a_healthy_one_comes(deployed
             m.settle(1)
         serve.wait_for(lambda version=version: serve.metric("contained", model="m", version=str(version)))
     serve.wait_for_verdict("m", "healthy")
+    assert "/1/triton-validator-rolled-back-2/model.onnx " in serve.result("m", "2")["next_step"]
     assert "rolled back to version 1" in serve.result("m", "2")["reason"]
     assert (quarantines(serve), serve.metric("fault_info", version="3", action="rollback")) == ([("rollback", True)], 1)
     gate = serve.wait_for(lambda: (answer := serve.json("/gate?model=m"))["decided"] and answer)
@@ -98,6 +99,7 @@ def test_the_alert_and_the_incident_offer_it_only_while_it_would_work(deployed, 
     assert "version 1 is no longer the engine that was seen healthy" in m.roll_back()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["explicit", "poll"])
 def test_a_deploy_tool_that_brings_it_back_is_counted_and_fills_no_disk(deployed, watch, mode):
     m = deployed(mode)
@@ -115,6 +117,7 @@ def test_a_deploy_tool_that_brings_it_back_is_counted_and_fills_no_disk(deployed
     assert [name[:14] for name in m.folders] == ["1", "2", "rolled-back-2-"]
 
 
+@pytest.mark.slow
 def test_where_no_file_may_change_an_override_holds_it_through_a_restart(deployed, sidecar, repository):
     m = deployed("explicit")
     m.deploy(2, IN_BATCHES)
@@ -130,7 +133,8 @@ def test_where_no_file_may_change_an_override_holds_it_through_a_restart(deploye
     assert m.served == [3]
 
 
-@pytest.mark.parametrize("mode", ["explicit", pytest.param("poll", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["explicit", "poll"])
 @pytest.mark.parametrize("action", ["cap", "split", "fallback"])
 def test_it_takes_the_place_of_a_weaker_quarantine(deployed, repository, mode, action):
     m = deployed(mode)
@@ -144,6 +148,7 @@ def test_it_takes_the_place_of_a_weaker_quarantine(deployed, repository, mode, a
     assert sorted(path.name for path in repository.iterdir()) == ["m", "outer"]
 
 
+@pytest.mark.slow
 def test_it_passes_over_an_unknown_version_and_leaves_a_waiting_one_alone(deployed):
     m = deployed("explicit")
     m.put(2)
@@ -156,6 +161,7 @@ def test_it_passes_over_an_unknown_version_and_leaves_a_waiting_one_alone(deploy
     assert m.served == [4]
 
 
+@pytest.mark.slow
 def test_where_every_version_is_served_it_lasts_until_the_faulty_one_is_deleted(deployed, watch):
     m = deployed("explicit", "version_policy { all {} }\n")
     sidecar = watch(m.triton, defaults=ROLLING)
@@ -167,7 +173,8 @@ def test_where_every_version_is_served_it_lasts_until_the_faulty_one_is_deleted(
     m.triton.restart()
     sidecar.check()
     assert (m.served, [*sidecar.table.statuses()]) == ([1, 3], ["m"])
-    shutil.rmtree(m.folder / "triton-validator-rolled-back-2")
+    assert "lasts until you delete that" in sidecar.table.statuses()["m"].detail
+    shutil.rmtree(m.folder / "1/triton-validator-rolled-back-2")
     sidecar.check()
     assert (m.served, sidecar.table.statuses()) == ([1, 3], {})
 
@@ -184,15 +191,87 @@ def test_a_forced_release_outlasts_the_wait_for_a_restart(deployed, watch):
     assert (sidecar.check().verdict, m.folders) == ("batch_divergent", ["1", "2"])
 
 
-def test_the_model_keeps_a_version_when_the_earlier_one_is_deleted(deployed, watch):
-    m = deployed("none")
+@pytest.mark.slow
+def test_another_action_is_left_when_a_deployment_takes_the_earlier_version_away(deployed, watch):
+    m = deployed("explicit")
     m.deploy(2, IN_BATCHES)
     m.roll_back()
     shutil.rmtree(m.folder / "1")
-    (sidecar := watch(m.triton, **m.settings)).look()
+    m.deploy(2, IN_BATCHES)
+    (sidecar := watch(m.triton)).look()
     assert (m.folders, "version 1 is no longer on disk" in sidecar.table.statuses()["m"].detail) == (["2"], True)
+    assert (m.run("quarantine", "m")[0], on_disk(m.repository, "m")) == (0, [1])
 
 
+def test_a_faulty_successor_gets_the_action_that_its_verdict_calls_for(deployed, watch):
+    m = deployed("explicit")
+    m.deploy(2, IN_BATCHES)
+    m.roll_back()
+    m.deploy(3, IN_BATCHES)
+    watch(m.triton).check()
+    assert (m.served, m.folders, on_disk(m.repository, "m")) == ([3], ["1", "2", "3"], [1])
+
+
+@pytest.mark.slow
+def test_it_goes_further_back_when_the_earlier_version_proves_faulty(deployed, watch, repository):
+    m = deployed("explicit")
+    m.deploy(2, AT_EVERY_SIZE)
+    m.check()
+    m.deploy(3, IN_BATCHES)
+    assert (m.roll_back()[0], m.served) == (0, [2])
+    (m.folder / "2/model.onnx").write_bytes(toy_onnx(seed=2))
+    watch(m.triton, defaults={"on_wrong": "fallback"}).check()
+    assert (m.served, m.folders) == ([1], ["1", "rolled-back-2", "rolled-back-3"])
+    assert (m.run("release", "m", "--forget")[0], m.served, m.folders) == (0, [3], ["1", "2", "3"])
+
+
+def test_deleting_the_moved_folder_under_polling_is_no_update_in_place(deployed, watch):
+    m = deployed("poll")
+    m.deploy(2, IN_BATCHES)
+    m.roll_back()
+    loads = m.triton.log().count("successfully loaded 'm'")
+    shutil.rmtree(m.folder / "1/triton-validator-rolled-back-2")
+    wait_until(lambda: m.triton.log().count("successfully loaded 'm'") > loads)
+    assert ((sidecar := watch(m.triton, **m.settings)).check().verdict, sidecar.table.statuses()) == ("healthy", {})
+
+
+def test_a_version_that_is_served_from_a_moved_folder_keeps_its_reference(deployed):
+    m = deployed("none")
+    m.deploy(2, AT_EVERY_SIZE, reference=True)
+    assert (m.roll_back()[0], m.folders, m.check()) == (3, ["1", "rolled-back-2"], 1)
+
+
+def test_a_load_that_failed_is_not_held_against_the_next_version(deployed):
+    m = deployed("poll")
+    (m.folder / "2").mkdir()
+    wait_until(lambda: m.check() == 3)
+    m.deploy(3)
+    assert m.check() == 0
+
+
+def test_a_link_that_a_move_would_break_leaves_the_folders_alone(deployed, repository):
+    m = deployed("explicit")
+    m.put(2, IN_BATCHES)
+    (m.folder / "2/notes").symlink_to("../config.pbtxt")
+    m.triton.restart()
+    before, (code, output) = tree(repository), m.roll_back()
+    assert (code, "by a config override" in output, m.served, tree(repository)) == (0, True, [1], before)
+
+
+def test_the_earlier_version_is_compared_with_the_shadow_of_its_own_number(deployed, watch, repository):
+    m = deployed("explicit")
+    for version in (1, 2):
+        (folder := repository / "m_shadow" / str(version)).mkdir(parents=True)
+        (folder / "model.onnx").write_bytes(toy_onnx(seed=version))
+    (folder.parent / "config.pbtxt").write_text(toy_config(platform="onnxruntime_onnx"))
+    m.put(2, AT_EVERY_SIZE)
+    m.triton.restart()
+    (sidecar := watch(m.triton, defaults=ROLLING)).check()
+    result = sidecar.check()
+    assert (m.served, result.verdict, result.reference.onnx_path) == ([1], "healthy", folder.parent / "1/model.onnx")
+
+
+@pytest.mark.slow
 def test_the_newer_versions_reference_is_not_held_against_the_earlier_one(deployed, watch, tmp_path):
     m = deployed("explicit")
     m.deploy(2, AT_EVERY_SIZE, reference=True)
@@ -202,22 +281,22 @@ def test_the_newer_versions_reference_is_not_held_against_the_earlier_one(deploy
     assert (m.served, sidecar.check().verdict) == ([1], "healthy")
 
 
-def rewrite(path, text):
-    path.write_text(text)
+def configure(m, text, name="m"):
+    (m.repository / name / "config.pbtxt").write_text(text)
 
 
 REFUSALS = {
     "has not been seen healthy": lambda m: shutil.rmtree(m.state / "history"),
     "there is no earlier version": lambda m: shutil.rmtree(m.folder / "1"),
-    "only up to batch 8, and clients may send 16": lambda m: rewrite(m.folder / "config.pbtxt", toy_config(16)),
-    "under a config with other tensors": lambda m: rewrite(
-        m.folder / "config.pbtxt", toy_config(extra='instance_group [{ kind: KIND_CPU profile: ["0"] }]')
+    "only up to batch 8, and clients may send 16": lambda m: configure(m, toy_config(16)),
+    "under a config with other tensors": lambda m: configure(
+        m, toy_config(extra='instance_group [{ kind: KIND_CPU profile: ["0"] }]')
     ),
-    "`version_policy` allows": lambda m: rewrite(
-        m.folder / "config.pbtxt", toy_config(extra="version_policy { specific { versions: [2] } }")
+    "`version_policy` allows": lambda m: configure(
+        m, toy_config(extra="version_policy { specific { versions: [2] } }")
     ),
-    "outer asks for version 2": lambda m: rewrite(
-        m.repository / "outer/config.pbtxt", ensemble_config("m").replace("model_version: -1", "model_version: 2")
+    "outer asks for version 2": lambda m: configure(
+        m, ensemble_config("m").replace("model_version: -1", "model_version: 2"), "outer"
     ),
 }
 

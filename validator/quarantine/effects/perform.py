@@ -54,10 +54,10 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
             fallback.add_copies(locked, change)
         case do.RemoveCopies():
             fallback.remove_copies(locked, record)
-        case do.HideVersions():
-            rollback.hide(locked, files[record.model], change.versions.to_hide, _why(record))
+        case do.HideVersions() if record.mitigation:
+            rollback.hide(locked, change, record.mitigation, _why(record))
         case do.RestoreVersions():
-            rollback.restore(locked, files[record.model], change.versions.to_restore, _why(record))
+            rollback.restore(locked, change, _why(record))
         case do.MoveFolders():
             move_out(locked, record, [files[step.model].folder for step in change.on_disk.steps])
         case do.RestoreFolders():

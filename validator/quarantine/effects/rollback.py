@@ -1,10 +1,10 @@
-"""Choose the versions that a rollback serves, and rename the folders of those that it bars."""
+"""Choose the versions that a rollback serves, and move the folders of those that it bars."""
 
 import filecmp
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,12 @@ from validator.core.text import versions_named
 from validator.engines.inspection import built_with
 from validator.quarantine.effects.files import as_a_new_version
 from validator.quarantine.rules.diff import Diff
-from validator.quarantine.rules.observed import ConfigFile
+from validator.quarantine.rules.observed import ConfigFile, Observed
 from validator.quarantine.rules.versions import chosen
 from validator.repository.config.completion import could_come_from
 from validator.repository.config.demands import demands_of
 from validator.repository.config.traits import uses_tensorrt
-from validator.repository.files import HIDDEN_PREFIX, engine_files, engine_sha256
+from validator.repository.files import HIDDEN_PREFIX, engine_files, engine_sha256, hidden_versions
 from validator.state.history.episode import Episode
 from validator.state.history.files import histories
 from validator.state.journal import explained
@@ -45,9 +45,30 @@ def rollback_for(change: Diff, limit: int) -> Mitigation:
     return mitigation
 
 
-def engines_on_disk(file: ConfigFile, mitigation: Mitigation | None) -> dict[str, str]:
-    named = {*mitigation.hashes, *mitigation.barred_hashes} if mitigation and mitigation.barred else ()
-    return {version: _sha256(file, version) for version in file.versions if version in named}
+def with_versions(seen: Observed, file: ConfigFile, mitigation: Mitigation | None) -> Observed:
+    """Adds what the disk holds of the versions that a rollback names."""
+    if not (mitigation and mitigation.barred):
+        return seen
+    named, host = {*mitigation.hashes, *mitigation.barred_hashes}, _host(file, mitigation)
+    links = [link for version in mitigation.barred_hashes for link in _links_out_of(file.folder / version)]
+    links += [host] * host.is_symlink()
+    return replace(
+        seen,
+        on_disk={version: _sha256(file, version) for version in file.versions if version in named},
+        unmovable=f"{links[0]} is a link, which moving a version's folder would break or follow" if links else "",
+    )
+
+
+def _host(file: ConfigFile, mitigation: Mitigation) -> Path:
+    return file.folder / [*mitigation.hashes][-1]
+
+
+def _links_out_of(folder: Path) -> Iterator[Path]:
+    """Only relative ones, which lead elsewhere after a move."""
+    for link in filter(Path.is_symlink, (folder, *folder.rglob("*"))):
+        target = link.readlink()
+        if not (target.is_absolute() or Path(os.path.normpath(link.parent / target)).is_relative_to(folder)):
+            yield link
 
 
 class _Choice:
@@ -153,10 +174,10 @@ def _require_a_way(change: Diff, file: ConfigFile, mitigation: Mitigation) -> No
     """In explicit mode Triton judges an override first. In the others it has only the disk."""
     if change.seen.mode == "explicit":
         return
-    seen = replace(change.seen, on_disk=engines_on_disk(file, mitigation))
+    seen = with_versions(change.seen, file, mitigation)
     planned = Diff(change.record.with_applied(mitigation=mitigation), seen, change.settings)
     if planned.obstacle:
-        raise Refused(f"{planned.obstacle}, and only in explicit mode can we roll back without renaming a folder")
+        raise Refused(f"{planned.obstacle}, and only in explicit mode can we roll back without moving a folder")
     origin = change.origins[change.model].config if change.served else file.source.original
     if origin != file.source.original and not could_come_from(origin, file.source.original):
         raise Refused("its config on disk is not the one that Triton serves, and may not fit an earlier version")
@@ -166,45 +187,48 @@ def _sha256(file: ConfigFile, version: str) -> str:
     return engine_sha256(engine_files(file.folder, file.source.original, version)) or ""
 
 
-def hide(locked: LockedState, file: ConfigFile, versions: Sequence[str], why: str) -> None:
-    """Oldest first, so that no crash leaves Triton with one that it has never served."""
+def hide(locked: LockedState, change: Diff, mitigation: Mitigation, why: str) -> None:
+    """Oldest first, so that no crash leaves Triton with a version that it has never served."""
+    file = change.seen.files[change.model]
+    host = _host(file, mitigation)
     with as_a_new_version(file):
-        for version in versions:
-            home, hidden = _places(file, version)
-            if os.path.lexists(hidden):
-                _make_way(locked, file, hidden, home)
+        for version in change.versions.to_hide:
+            home = file.folder / version
+            if earlier := hidden_versions(file.folder).get(version):
+                _make_way(locked, change.model, earlier, home)
             try:
-                disk.move_folder(home, hidden)
+                for guest in list(home.glob(f"{HIDDEN_PREFIX}*")):
+                    disk.move_folder(guest, host / guest.name)
+                disk.move_folder(home, hidden := host / f"{HIDDEN_PREFIX}{version}")
             except OSError as error:
-                raise Rejected(f"{home} cannot be renamed: {error.strerror}") from None
-            locked.audit(file.folder.name, f"rename {home} to {hidden.name}", why)
+                raise Rejected(f"{home} cannot be moved into {host}: {error.strerror}") from None
+            locked.audit(change.model, f"move {home} to {hidden}", why)
 
 
-def restore(locked: LockedState, file: ConfigFile, versions: Collection[str], why: str) -> None:
+def restore(locked: LockedState, change: Diff, why: str) -> None:
     """Newest first, for the same reason."""
+    file = change.seen.files[change.model]
     with as_a_new_version(file):
-        for version in sorted(versions, key=int, reverse=True):
-            home, hidden = _places(file, version)
+        for version in sorted(change.versions.to_restore, key=int, reverse=True):
+            home, hidden = file.folder / version, file.hidden[version]
             if os.path.lexists(home):
-                _make_way(locked, file, hidden, home)
+                _make_way(locked, change.model, hidden, home)
             else:
                 with explained(home):
                     disk.move_folder(hidden, home)
-                locked.audit(file.folder.name, f"rename {hidden} to {version}", why)
+                locked.audit(change.model, f"move {hidden} to {home}", why)
 
 
-def _places(file: ConfigFile, version: str) -> tuple[Path, Path]:
-    return file.folder / version, file.folder / f"{HIDDEN_PREFIX}{version}"
-
-
-def _make_way(locked: LockedState, file: ConfigFile, hidden: Path, home: Path) -> None:
+def _make_way(locked: LockedState, model: str, hidden: Path, home: Path) -> None:
     """The version was deployed again. A tool that does so every minute must not fill the disk with copies."""
     with explained(hidden):
-        if _is_contained_in(hidden, home):
-            hidden.unlink() if hidden.is_symlink() else shutil.rmtree(hidden)
-            return
-        disk.move_folder(hidden, aside := hidden.with_name(f"{hidden.name}-{uuid.uuid4().hex[:8]}"))
-    locked.audit(file.folder.name, f"leave {aside}", f"{home} was deployed again; delete the old copy when you like")
+        if not _is_contained_in(hidden, home):
+            disk.move_folder(hidden, aside := hidden.with_name(f"{hidden.name}-{uuid.uuid4().hex[:8]}"))
+            locked.audit(model, f"leave {aside}", f"{home} was deployed again, with other files")
+        elif hidden.is_symlink():
+            hidden.unlink()
+        else:
+            shutil.rmtree(hidden)
 
 
 def _is_contained_in(old: Path, new: Path) -> bool:

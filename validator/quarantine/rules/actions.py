@@ -39,11 +39,11 @@ class RestoreFolders(_Changing):
 
 
 class HideVersions(_Changing):
-    """Rename the folders of those that a rollback bars."""
+    """Move the folders of those that a rollback bars out of Triton's sight."""
 
 
 class RestoreVersions(_Changing):
-    """Give those folders their names back."""
+    """Move those folders back."""
 
 
 @dataclass(frozen=True)

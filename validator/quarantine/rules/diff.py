@@ -65,8 +65,8 @@ class Diff:
     @property
     def unfinished(self) -> list[str]:
         """The models whose folders lack the change."""
-        has_renames = self.versions.to_hide or self.versions.to_restore
-        return list(dict.fromkeys([*self.writes, *[self.model] * bool(has_renames)]))
+        has_moves = self.versions.to_hide or self.versions.to_restore
+        return list(dict.fromkeys([*self.writes, *[self.model] * bool(has_moves)]))
 
     @property
     def reverted(self) -> list[ConfigFile]:
@@ -218,6 +218,8 @@ class Diff:
         if held and not self.settings.edit_files:
             yield "`edit_files` is false"
         yield from filter(None, (files[name].unwritable for name in self.unfinished))
+        if self.versions.to_hide and self.seen.unmovable:
+            yield self.seen.unmovable
         if self._would_update_in_place():
             yield (
                 f"we may not touch the version folders in {files[self.model].folder}, so Triton could update the "

@@ -25,8 +25,8 @@ class ConfigFile:
     recorded: Edit | None = None
     versions: tuple[str, ...] = ()
     """Those that have a folder."""
-    hidden: tuple[str, ...] = ()
-    """Those whose folder a rollback has renamed."""
+    hidden: Mapping[str, Path] = field(default_factory=dict)
+    """Those whose folder a rollback has moved, and where to."""
     changed_at: float = 0.0
     versions_changed_at: float = 0.0
     """When the least recently changed of those folders last changed."""
@@ -72,6 +72,8 @@ class Observed:
     """For each served version, the hash of the file on disk that its config names."""
     on_disk: Mapping[str, str] = field(default_factory=dict)
     """For each version that a rollback serves or bars, and that has a folder, the hash of its engine or else ""."""
+    unmovable: str = ""
+    """Why a rollback cannot move the folders that it bars."""
     findings: tuple[EngineRecord, ...] = ()
     """Of the model's engines, past and present."""
     plans: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

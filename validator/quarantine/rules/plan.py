@@ -126,7 +126,7 @@ def _notes(own: Step, above: list[Step], mitigation: Mitigation | None) -> tuple
     if mitigation and mitigation.barred:
         barred = versions_named(mitigation.barred_hashes)
         notes.append(
-            f"Triton serves {versions_named(mitigation.hashes)} in place of {barred}. "
+            f"The rollback is from {barred} to {versions_named(mitigation.hashes)}. "
             f"Requests that ask for {barred} by number will fail."
         )
     for step in (own, *above):

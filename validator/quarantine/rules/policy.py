@@ -37,10 +37,8 @@ def desired(
         is_returning = record.applied.earlier and record.applied.earlier.barred
         return "drop" if (mended or len(unexcused) == len(standing)) and not is_returning else "keep"
     if record and record.barred:
-        # What is served beside a rollback cannot be capped, so it is rolled back as well.
-        if wanted := mitigation_for([result for result in standing if not is_barred(record, result)], settings):
-            return Mitigation(max(wanted.action, "rollback", key=_STRENGTH.index))
-        return "release" if proven else "keep"
+        unbarred = [result for result in standing if not is_barred(record, result)]
+        return mitigation_for(unbarred, settings) or ("release" if proven else "keep")
     if record and record.held and proven:
         is_new = all_new(record, standing) if record.desired.engines else record.desired.had_fault
         if is_new or not record.desired.by_hand:
@@ -67,6 +65,11 @@ def mitigation_for(results: Sequence[ModelResult], settings: ModelSettings) -> M
 
 def is_barred(record: Quarantine, result: ModelResult) -> bool:
     return result.version in record.barred and result.engine_sha256 in (None, record.barred[result.version])
+
+
+def ends_rollback(record: Quarantine | None, wanted: Mitigation) -> bool:
+    """A model has one mitigation, so a weaker one brings back what a rollback has barred."""
+    return bool(record and record.barred) and _STRENGTH.index(wanted.action) < _STRENGTH.index("rollback")
 
 
 def goes_further(wanted: Mitigation, current: Mitigation | None) -> bool:
@@ -100,7 +103,8 @@ def with_one_more(started: Iterable[float], most: int, now: float) -> tuple[floa
 def wanting(record: Quarantine | None, key: Key, wanted: Mitigation, reason: str, now: float) -> Quarantine:
     if record is None:
         return Quarantine(key, Desired(wanted, reason, now))
-    if not record.held or record.is_only_cache:  # What a release has left must still be undone.
+    # What a release or a rollback has left must still be undone.
+    if not record.held or record.is_only_cache or ends_rollback(record, wanted):
         record = replace(record, desired=Desired(wanted, reason, now)).with_applied(reverts=0, original_limit=0)
     if wanted.action == "unload" and record.mitigation:
         wanted = Mitigation(
@@ -114,7 +118,8 @@ def wanting_for(
 ) -> Quarantine:
     worst = min((result for result in standing if result.verdict.faulty), key=lambda each: each.safe_batch_size or 0)
     asked = wanting(record, key, wanted, f"version {worst.version} is {worst.verdict}: {worst.summary}", now)
-    is_experiment = wanted.action in LIMITING and (not (record and record.holds_engine) or record.desired.provisional)
+    is_first = not (record and record.holds_engine) or record.barred or record.desired.provisional
+    is_experiment = wanted.action in LIMITING and bool(is_first)
     return blaming(asked.with_desired(provisional=is_experiment, had_fault=True), standing)
 
 

@@ -87,6 +87,9 @@ def _restarting(change: Diff, container: str, done: str, now: float) -> Iterator
 
 def _served(change: Diff) -> Status:
     record, ensembles = change.record, change.in_triton.ensembles
+    if change.served and (back := change.versions.would_return) and int(change.served.versions[-1]) > int(back[-1]):
+        why = f"Its `version_policy` would serve {versions_named(back)} again, so it lasts until you delete that."
+        return Status("served", why, ensembles)
     if not (change.obstacle and record.mitigation):
         return Status("served", "", ensembles)
     if not (change.served and is_marked(change.served.config)):

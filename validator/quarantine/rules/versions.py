@@ -1,6 +1,6 @@
 """Which of a model's versions a rollback, or its end, calls for. Pure.
 
-A rollback renames version folders. With a `version_policy` in the file instead, the next new version would have a
+A rollback moves version folders. With a `version_policy` in the file instead, the next new version would have a
 polling Triton update the model in place, which crashes its TensorRT backend.
 """
 
@@ -44,12 +44,8 @@ class Versions:
 
     @property
     def to_restore(self) -> list[str]:
-        """Also where what we rolled back to is gone, since Triton does not start on a model with no version."""
-        if self._file is None or self._record.action == "unload":
-            return []
-        oldest = min(map(int, self._kept), default=0)
-        is_stranded = all(int(each) < oldest for each in self._file.versions)
-        return [each for each in self._file.hidden if each not in self._barred or is_stranded]
+        hidden = self._file.hidden if self._file and self._record.action != "unload" else ()
+        return [each for each in hidden if each not in self._barred]
 
     @property
     def why_stuck(self) -> str:
@@ -59,20 +55,19 @@ class Versions:
         is_coming = not set(self._chosen(self._file.versions)).isdisjoint(self._barred_on_disk)
         if not (is_coming or self.due != self._served):
             return ""
-        return (
-            f"What was seen healthy as {versions_named(self._lost)} is no longer on disk. Put it back, or deploy a fix."
-        )
+        lost = versions_named(self._lost)
+        return f"What was seen healthy as {lost} is no longer on disk. Put it back, or choose another action."
 
     @property
     def would_return(self) -> list[str]:
-        """The barred versions that Triton would serve again after a release."""
-        back = {*self._barred_on_disk, *self._only_hidden}
+        """The barred versions that Triton does not serve, and would without the rollback."""
+        back = {*self._barred_on_disk, *self._only_hidden} - set(self._served)
         return [each for each in self._after_release if each in back]
 
     @property
     def is_superseded(self) -> bool:
         """A release would change nothing of what is served."""
-        return not self.would_return and self._after_release == self._served
+        return self._after_release == self._served == self.due
 
     @property
     def _after_release(self) -> tuple[str, ...]:

@@ -73,6 +73,8 @@ def _action(view: ModelView, status: QuarantineStatus | None) -> str:
     """A split by hand is served a moment before its record is read, and must not pass for a cap meanwhile."""
     if view.engine and own_name(name := view.engine.model.config.name) != name:
         return "split"
+    if view.engine and status and status.action == "rollback":  # It is about another version.
+        return ""
     return status.action if status and status.in_effect else ""
 
 

@@ -218,9 +218,19 @@ class Recorder:
     def distrust(self, record: Quarantine) -> None:
         """For a quarantine by hand, where no verdict says which sizes are safe."""
         with self._lock:
-            for each in () if (own := self._model(record.model)).is_suspect else own.served:
-                if record.desired.wanted.action != "rollback" or each.version in record.barred:
-                    own.put(each, replace(each, kept_size=record.desired.wanted.limit))
+            own, desired = self._model(record.model), record.desired
+            if desired.wanted.action == "rollback":  # They may be out of service already.
+                barred = {version: record.barred[version] for version in record.barred.keys() & desired.versions}
+                episodes = [
+                    each
+                    for each in own.open
+                    if each.version in barred and each.engine_sha256 in (None, barred[each.version])
+                ]
+            else:
+                episodes = [] if own.is_suspect else own.served
+            for each in episodes:
+                if each.safe_size is None:
+                    own.put(each, replace(each, kept_size=desired.wanted.limit))
             self.note_quarantine(record.model)
 
     def note_quarantine(self, model: str) -> None:
