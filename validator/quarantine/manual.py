@@ -20,7 +20,7 @@ from validator.quarantine.rules import policy
 from validator.quarantine.rules.diff import Diff, hashes_of
 from validator.quarantine.rules.policy import require_one_plan, require_proof, stale_caches
 from validator.repository.config.traits import ensembles_above, members_of
-from validator.repository.files import open_repositories
+from validator.repository.files import hidden_versions, open_repositories
 from validator.state.answers import answer_files, forget_answers
 from validator.state.evidence import retired
 from validator.state.history.files import HistoryFiles
@@ -79,6 +79,9 @@ class Operator:
             for path in Repositories(settings.repository, settings.model_config_name).commented()
             if path.resolve() not in planned
         ]
+        models = () if settings.dry_run else (path for root in settings.repository for path in root.glob("*/"))
+        moved = (path for folder in models for path in hidden_versions(folder).values())
+        signs += [f"{path} is still rolled back. Check --state-dir, or move that folder back by hand" for path in moved]
         elsewhere = () if released_any else (record for record in state.quarantines if record.held)
         return signs + [
             f"{record.model} is quarantined in {record.key.place}, which neither --repository nor --triton names"

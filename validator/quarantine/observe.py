@@ -8,8 +8,8 @@ from pathlib import Path
 from validator.core.errors import BucketOutage
 from validator.core.files import stamp
 from validator.core.settings import Settings
-from validator.quarantine.effects.rollback import with_versions
 from validator.quarantine.effects.triton import TritonControl
+from validator.quarantine.effects.version_folders import with_versions
 from validator.quarantine.repositories import Repositories
 from validator.quarantine.rules.diff import Diff
 from validator.quarantine.rules.observed import ConfigFile, Mode, Observed, Served

@@ -13,6 +13,7 @@ from tests.support.quarantine import command, ensemble_config, losing_no_request
 from tests.support.sidecar import EAGER, replace_plan
 from tests.support.versions import AT_EVERY_SIZE, CACHED, IN_BATCHES, MODES, Deployed
 from validator.demo.toy_model import toy_config, toy_onnx
+from validator.quarantine.effects import rollback
 
 ROLLING = {"on_wrong": "rollback", "on_batch_divergent": "rollback"}
 
@@ -239,6 +240,22 @@ def test_a_version_that_is_served_from_a_moved_folder_keeps_its_reference(deploy
     m = deployed("none")
     m.deploy(2, AT_EVERY_SIZE, reference=True)
     assert (m.roll_back()[0], m.folders, m.check()) == (3, ["1", "rolled-back-2"], 1)
+
+
+def test_an_uninstall_with_another_state_folder_names_what_it_leaves(deployed, repository, tmp_path):
+    m = deployed("none")
+    m.deploy(2)
+    m.roll_back()
+    code, output = command("release", "--all", "--offline", "--repository", repository, "--state-dir", tmp_path / "new")
+    assert (code, "triton-validator-rolled-back-2 is still rolled back" in output) == (1, True)
+
+
+def test_a_plan_from_another_tensorrt_is_refused(deployed, monkeypatch):
+    """The headers are simulated."""
+    m = deployed("none")
+    m.deploy(2)
+    monkeypatch.setattr(rollback, "built_with", lambda plan: f"10.{plan.parent.name}")
+    assert "version 1 was built with TensorRT 10.1, and the served engine with 10.2" in m.roll_back()[1]
 
 
 def test_a_load_that_failed_is_not_held_against_the_next_version(deployed):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from validator.core.errors import Refused, Rejected
-from validator.quarantine.effects import copies, fallback, rollback, split
+from validator.quarantine.effects import copies, fallback, split, version_folders
 from validator.quarantine.effects.files import move_back, move_out, touch_versions, write_config
 from validator.quarantine.effects.triton import TritonControl, hold_place, unload_own, unmask
 from validator.quarantine.effects.validation import validated
@@ -55,9 +55,9 @@ def perform(action: do.Action, change: Diff, locked: LockedState, triton: Triton
         case do.RemoveCopies():
             fallback.remove_copies(locked, record)
         case do.HideVersions() if record.mitigation:
-            rollback.hide(locked, change, record.mitigation, _why(record))
+            version_folders.hide(locked, change, record.mitigation, _why(record))
         case do.RestoreVersions():
-            rollback.restore(locked, change, _why(record))
+            version_folders.restore(locked, change, _why(record))
         case do.MoveFolders():
             move_out(locked, record, [files[step.model].folder for step in change.on_disk.steps])
         case do.RestoreFolders():

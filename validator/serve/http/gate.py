@@ -278,9 +278,10 @@ def _other_on_disk(
         return None
     for newest in versions_on_disk(folder)[-1:]:
         if (model.name, newest) not in served:
-            known = views.get((model.name, newest))
-            if known and known.result.engine_sha256 == engine_sha256(engine_files(folder, model.config, newest)):
-                return None  # It has a verdict, as when it was rolled back.
+            known = views[model.name, newest].result if (model.name, newest) in views else None
+            files = engine_files(folder, model.config, newest)
+            if known and known.verdict.faulty and known.engine_sha256 == engine_sha256(files):
+                return None  # It was rolled back, and its verdict decides.
             age = "older" if int(newest) > int(model.version) else "newer"
             return f"is {age} than version {newest} on disk, which Triton has not loaded yet"
     return None
