@@ -14,12 +14,13 @@ from validator.core.impact import Callers
 from validator.core.incident import Command, Cost, Incident, Interval, Pace
 from validator.core.paths import shown, url_of
 from validator.core.results import GapKind
+from validator.repository.files import where_it_lies
 from validator.state.evidence import record_for
 from validator.state.history.episode import Episode, Event, by_interest
 from validator.state.history.files import histories, same_triton
 from validator.state.history.usage import Usage, callers_of
 from validator.state.record import LIMITING, EngineRecord, Key, Quarantine, State
-from validator.state.status import belonging_to, status_of, where_it_lies
+from validator.state.status import belonging_to, status_of
 from validator.state.store import FORGET, Store, timestamp
 
 _MOST_CHANGES = 40

@@ -5,9 +5,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from validator.core.advice import repository_of
 from validator.core.errors import BucketError, UsageError
+from validator.core.results import ModelResult
 from validator.core.settings import Settings
 from validator.repository.buckets.files import changed_at, outage_of, refresh, sha256_of
 from validator.repository.config import ConfigError, ModelConfig, config_path, read_config
@@ -81,6 +84,15 @@ def version_folder(folder: Path, version: str) -> Path:
     """Triton may still serve a version that a rollback has moved."""
     home = folder / version
     return home if os.path.lexists(home) else hidden_versions(folder).get(version, home)
+
+
+def where_it_lies(result: ModelResult) -> ModelResult:
+    """With a next step that follows its version's folder to where a rollback has moved it."""
+    if not (result.next_step and result.engine_path and (repository := repository_of(result))):
+        return result
+    home = repository / result.name / result.version
+    moved = version_folder(home.parent, result.version)
+    return replace(result, next_step=result.next_step.replace(f"{home}/", f"{moved}/"))
 
 
 def versions_to_serve(folder: Path, config: ModelConfig) -> list[str]:

@@ -13,10 +13,11 @@ from validator.quarantine.rules.published import published
 from validator.quarantine.sync import Checked
 from validator.repository.config.marks import COPY_PREFIX
 from validator.repository.config.traits import uses_tensorrt
+from validator.repository.files import where_it_lies
 from validator.serve.loads import LoadTracker
 from validator.serve.records import EngineRecords
 from validator.state.record import Inaction, Quarantine, State
-from validator.state.status import QuarantineStatus, belonging_to, status_of, where_it_lies
+from validator.state.status import QuarantineStatus, belonging_to, status_of
 from validator.state.store import Store
 
 log = logging.getLogger(__name__)

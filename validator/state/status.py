@@ -1,15 +1,13 @@
 """How a quarantine stands, for people, metrics and scripts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from validator.core.advice import repository_of
 from validator.core.paths import identity_of
 from validator.core.results import ModelResult
 from validator.core.text import naming, versions_named
-from validator.repository.files import version_folder
 from validator.state.record import EngineRecord, Quarantine
 
 _AWAITING_CHECK = (
@@ -74,15 +72,6 @@ def how_to_end_reverts(record: Quarantine) -> str:
 def belonging_to(entries: Iterable[_Keyed], repositories: Sequence[Path | str], triton: str | None) -> list[_Keyed]:
     roots = set(map(identity_of, repositories))
     return [entry for entry in entries if entry.key.belongs_to(roots, triton)]
-
-
-def where_it_lies(result: ModelResult) -> ModelResult:
-    """With a next step that follows its version's folder to where a rollback has moved it."""
-    if not (result.next_step and result.engine_path and (repository := repository_of(result))):
-        return result
-    home = repository / result.name / result.version
-    moved = version_folder(home.parent, result.version)
-    return replace(result, next_step=result.next_step.replace(f"{home}/", f"{moved}/"))
 
 
 def with_known_cap(result: ModelResult, record: Quarantine | None) -> ModelResult:

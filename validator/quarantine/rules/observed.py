@@ -25,8 +25,6 @@ class ConfigFile:
     recorded: Edit | None = None
     versions: tuple[str, ...] = ()
     """Those that have a folder."""
-    hidden: Mapping[str, Path] = field(default_factory=dict)
-    """Those whose folder a rollback has moved, and where to."""
     changed_at: float = 0.0
     versions_changed_at: float = 0.0
     """When the least recently changed of those folders last changed."""
@@ -38,6 +36,8 @@ class ConfigFile:
     """Why we may not replace the file."""
     variants: Mapping[Path, int] = field(default_factory=dict)
     """The limit in each file under configs/, which Triton could be reading instead."""
+    hidden: Mapping[str, Path] = field(default_factory=dict)
+    """The versions whose folder a rollback has moved, and where to."""
 
     def edit(self, written: bytes | None, ours: bool = True) -> Edit:
         original = self.original if ours else written
