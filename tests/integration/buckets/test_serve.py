@@ -334,7 +334,7 @@ def test_a_source_uploaded_ahead_of_its_engine_is_no_fault(bucket, repository, s
     result = sidecar.check()
 
     assert not result.verdict.faulty
-    assert "Its ONNX source changed after the engine was loaded" in result.reason
+    assert "Its reference changed after the engine was loaded" in result.reason
 
 
 def test_repeat_checks_download_nothing_again(bucket, relay, repository, start_triton, tmp_path):

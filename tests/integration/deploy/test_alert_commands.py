@@ -40,6 +40,7 @@ ANSWERS = {
     r" check$": (1, "good"),
     r" check --model='good'$": (0, "healthy"),
     r" check --model='wrong'$": (1, "model.onnx"),
+    r" incident -- 'good'$": (0, "no fault is known"),
     r" incident -- 'faulty'$": (0, "batch_divergent"),
     r" incident -- 'wrong'$": (0, "wrong"),
     r" quarantine --max-batch-size 1 -- 'faulty'$": (0, "done"),
