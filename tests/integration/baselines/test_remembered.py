@@ -45,6 +45,7 @@ def decision(serve, query="same_answers=true"):
     return serve.wait_for(lambda: (answer := serve.json(f"/gate?{query}"))["decided"] and answer)
 
 
+@pytest.mark.slow
 def test_the_same_engine_with_other_answers_is_wrong_until_they_are_accepted(triton, repository, start_serve):
     flags = "--triton", triton.address, "--repository", repository
     serve = start_serve(*flags[1:], **EAGER)

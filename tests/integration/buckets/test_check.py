@@ -21,6 +21,7 @@ def check(triton, *arguments):
     return done, {model["name"]: model for model in json.loads(done.stdout)["models"]}
 
 
+@pytest.mark.slow
 def test_check_finds_a_wrong_engine_by_the_source_in_the_bucket(bucket, repository, start_triton, tmp_path):
     write_model(repository, "upscaler", WRONG)
     source = repository / "upscaler/1/model.onnx"

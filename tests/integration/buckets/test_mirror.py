@@ -30,6 +30,7 @@ def room_taken(folder):
     return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_the_tree_follows_the_bucket_and_leaves_the_rest_untouched(bucket, tree):
     for key in ("a/config.pbtxt", "a/1/model.plan", "a/1/model.onnx", "b/1/model.plan", "é 100%+#/labels.txt"):
         bucket.put(key, b"old" * 1000)

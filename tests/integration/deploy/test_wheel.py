@@ -45,6 +45,7 @@ def test_both_ways_of_starting_it_work(installed):
     assert all(f"\n  {command} " in usage for command in ("check", "serve", "demo"))
 
 
+@pytest.mark.slow
 def test_the_demo_holds_says_what_is_simulated_and_fits_a_screen(installed):
     story = run(installed, installed / "venv/bin/triton-validator", "demo", "--simulate")
     assert "faults are simulated" in story.splitlines()[0]

@@ -147,6 +147,7 @@ def test_a_model_is_not_its_own_reference(check, texts, name):
     assert "`reference` names the model itself" in result.reason
 
 
+@pytest.mark.slow
 def test_a_faulty_member_is_named_through_a_nested_ensemble(check, texts):
     result = check("outer", samples=texts)
     assert (result.verdict, result.at_fault) == ("batch_divergent", ("miscompiled",))

@@ -21,6 +21,7 @@ def write_all(repository, *faults, flaw="none"):
     write_pipeline(repository)
 
 
+@pytest.mark.slow
 def test_a_faulty_pipeline_alerts_unedited_until_a_member_is_mended(repository, start_triton, start_serve, texts):
     write_all(repository, flaw=UNMASKED)
     triton = start_triton("explicit", LOAD_ALL)
