@@ -136,6 +136,7 @@ def test_canary_compares_a_candidate_with_the_baseline(servers, repository, cana
     )
 
 
+@pytest.mark.slow
 def test_serve_holds_a_new_version_to_the_baseline_until_it_is_recorded(
     repository, start_triton, start_serve, tmp_path
 ):

@@ -124,6 +124,7 @@ def test_a_config_that_came_through_the_api_is_kept(repository, triton, watch, m
 @pytest.mark.parametrize(
     "engine", [HEALTHY, pytest.param(OTHER, marks=pytest.mark.slow)], ids=["a sound build", "another network"]
 )
+@pytest.mark.slow
 def test_an_engine_that_came_through_the_api_is_not_swapped_for_the_one_on_disk(
     repository, start_triton, watch, online, engine
 ):

@@ -91,6 +91,7 @@ def loads(server, name):
     [("own", "birdsong"), *(pytest.param(whose, "*", marks=pytest.mark.slow) for whose in ("own", "public"))],
     indirect=["configs"],
 )
+@pytest.mark.slow
 def test_each_that_loaded_on_triton_still_loads_capped(configs, tmp_path, start_triton, pattern):
     sources = [source for source in cases(configs) if source.match(pattern) and source.parent.name != "unparsable"]
     still_loading = 0

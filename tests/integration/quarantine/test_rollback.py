@@ -204,6 +204,7 @@ def test_another_action_is_left_when_a_deployment_takes_the_earlier_version_away
     assert (m.run("quarantine", "m")[0], on_disk(m.repository, "m")) == (0, [1])
 
 
+@pytest.mark.slow
 def test_a_faulty_successor_gets_the_action_that_its_verdict_calls_for(deployed, watch):
     m = deployed("explicit")
     m.deploy(2, IN_BATCHES)
@@ -226,6 +227,7 @@ def test_it_goes_further_back_when_the_earlier_version_proves_faulty(deployed, w
     assert (m.run("release", "m", "--forget")[0], m.served, m.folders) == (0, [3], ["1", "2", "3"])
 
 
+@pytest.mark.slow
 def test_deleting_the_moved_folder_under_polling_is_no_update_in_place(deployed, watch):
     m = deployed("poll")
     m.deploy(2, IN_BATCHES)

@@ -39,6 +39,7 @@ def source(tmp_path):
     return tmp_path / "net.onnx"
 
 
+@pytest.mark.slow
 def test_a_repaired_model_looks_unchanged_to_clients_and_passes_check(repository, tmp_path, start_triton):
     config = toy_config(max_batch_size=1, extra="dynamic_batching { max_queue_delay_microseconds: 70 }")
     folder = write_model(repository, "scorer", StandIn(), config.replace('"y"', '"y" label_filename: "l.txt"'), 3)

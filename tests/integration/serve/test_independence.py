@@ -23,6 +23,7 @@ from validator.triton.wire import encode
 BYSTANDERS = [f"bystander{number}" for number in range(40)]
 
 
+@pytest.mark.slow
 def test_a_model_that_never_answers_holds_up_no_cap(repository, start_triton, start_serve):
     put_model(repository, "silent", seconds=3600)
     triton = start_triton("explicit", LOAD_ALL)
